@@ -1,0 +1,54 @@
+"""A program that was written against a release keeps working.
+
+surface.json is `surface.describe()` of the last release. Entries may be added at a release, and never changed.
+"""
+
+import json
+from pathlib import Path
+
+import jaxhp
+from tests.released import surface
+
+RELEASED = json.loads((Path(__file__).parent / "surface.json").read_text())
+
+
+def accepts_every_old_call(old, new):
+    positional = [parameter for parameter in old if parameter["kind"].startswith("POSITIONAL")]
+    added = [parameter for parameter in new if parameter not in old]
+    return (
+        new[: len(positional)] == positional
+        and all(parameter in new for parameter in old)
+        and all("default" in parameter or parameter["kind"].startswith("VAR") for parameter in added)
+    )
+
+
+def test_every_public_name_takes_the_arguments_that_it_took():
+    found = surface.python_names()
+    for name, old in RELEASED["python"].items():
+        assert name in found
+        assert old is None or accepts_every_old_call(old, found[name]), name
+    assert issubclass(jaxhp.InputError, ValueError) and issubclass(jaxhp.RunError, RuntimeError)
+
+
+def test_every_flag_takes_the_values_that_it_took_and_no_new_one_is_required():
+    found = surface.describe()["flags"]
+    for name, old in RELEASED["flags"].items():
+        new = found[name]
+        assert (new["nargs"], new.get("default")) == (old["nargs"], old.get("default")), name
+        assert "choices" not in new or set(old["choices"]) <= set(new["choices"]), name
+    commands = {name.split()[0] for name in RELEASED["flags"]}
+    for name, new in found.items():
+        if "required" in new and name.split()[0] in commands:
+            assert "required" in RELEASED["flags"].get(name, {}), name
+
+
+def test_every_setting_keeps_its_name_and_default():
+    found = surface.describe()["settings"]
+    assert {key: found[key] for key in RELEASED["settings"]} == RELEASED["settings"]
+
+
+def test_every_setting_is_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    for key in surface.describe()["settings"]:
+        name = key.rpartition(".")[2].replace("_", "-")
+        assert f"`{name}`" in page or f".{name}`" in page, key
