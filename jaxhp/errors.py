@@ -26,6 +26,11 @@ def nearest(word: str, choices: Iterable[str], count: int = 1) -> str:
     return ", ".join(difflib.get_close_matches(word, list(choices), n=count, cutoff=0))
 
 
+def first_line(error: BaseException, limit: int = 300) -> str:
+    """Of a library's error, to quote in a message."""
+    return str(error).strip().split("\n")[0][:limit] or type(error).__name__
+
+
 def require_extra(module: str, extra: str) -> Any:
     """Imports a module that only one of jaxhp's extras installs."""
     try:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from jaxhp.errors import InputError
+from jaxhp.errors import InputError, first_line
 
 
 def find_file(model: str, filename: str) -> Path | None:
@@ -25,7 +25,7 @@ def find_file(model: str, filename: str) -> Path | None:
     except Exception as error:  # each HTTP client that the hub has used raises its own kinds
         if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:  # as a mirror says it
             return None
-        cause = f"{error}".strip().split("\n")[0][:160]
+        cause = first_line(error, 160)
         raise InputError(
             f"{model} is no folder here, and its {filename} cannot be fetched from Hugging Face ({cause}). "
             "Check the path or name."

@@ -1,5 +1,6 @@
-"""Prints `jaxhp plan`'s memory estimate beside the TPU compiler's peak. Needs the tpu extra, and no TPU."""
+"""Prints `jaxhp plan`'s memory estimate beside a compiler's peak. Needs the tpu or cuda extra, and no device."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -12,7 +13,7 @@ LLAMA = "--model.family llama --model.no-tie-embeddings"
 FULL, SELECTIVE = "--parallel.recompute full", "--parallel.recompute selective"
 
 # Model, target, and layout.
-CASES = [
+TPU_CASES = [
     (SMALL, "v5e:2x4", "--mesh 2x2x2 --batch.micro 8"),
     (SMALL, "v5e:2x4", "--mesh 8x1x1 --batch.micro 8"),
     (MEDIUM, "v5e:2x4", "--mesh fsdp=8 --batch.micro 4"),
@@ -24,20 +25,37 @@ CASES = [
     (f"{MEDIUM} --model.experts 8", "v5e:2x4", f"--mesh fsdp=2,expert=4 --batch.micro 4 {SELECTIVE}"),
     (f"{LARGE} {LLAMA}", "v5e:2x4", "--mesh data=2,tensor=4 --batch.micro 1"),
 ]
+GPU_CASES = [
+    (SMALL, "H100", "--mesh 8x1x1 --batch.micro 32"),
+    (LARGE, "H100", "--mesh 2x2x2 --batch.micro 4"),
+    (LARGE, "H100", "--mesh fsdp=8 --batch.micro 8"),
+    (MEDIUM, "H100", f"--mesh 2x4x2 --batch.micro 16 --parallel.interleave 2 {SELECTIVE}"),
+    (f"{MEDIUM} --model.experts 8", "H100", "--mesh fsdp=2,expert=8 --batch.micro 8"),
+    (HUGE, "H100", "--mesh data=4,fsdp=8,tensor=2 --batch.micro 2 --parallel.zero 1 --parallel.sequence"),
+    (f"{HUGE} {LLAMA} --model.kv-heads 8", "H100", f"--mesh fsdp=32 --batch.micro 8 {FULL}"),
+    (f"{HUGE} {LLAMA}", "H100", f"--mesh fsdp=4,pipe=4,tensor=4 --batch.micro 4 --parallel.zero 2 {SELECTIVE}"),
+]
+CASES = {"tpu": TPU_CASES, "gpu": GPU_CASES}
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("platform", choices=CASES)
+    parser.add_argument("rows", nargs="*", type=int, help="from 0 [all]")
+    arguments = parser.parse_args()
+    cases = CASES[arguments.platform]
     print("| Parameters | Target | Layout | Estimate, GiB | Compiler, GiB | Off by |\n|---|---|---|---|---|---|")
-    for number in map(int, sys.argv[1:] or range(len(CASES))):
-        model, target, layout = CASES[number]
-        words = f"plan {model} {layout} --model.vocab 50257 --batch.accumulation 8 --target {target} --compile --json"
+    for model, target, layout in [cases[row] for row in arguments.rows] or cases:
+        words = f"plan {model} {layout} --model.vocab 50257 --batch.accumulation 8 --precision.compute bfloat16"
+        words += f" --target {target} --compile --json"
         done = subprocess.run([sys.executable, "-m", "jaxhp", *words.split()], stdout=subprocess.PIPE, check=True)
         found = json.loads(done.stdout)
         estimate, peak = found["memory_bytes"]["total"], found.get("compiled_peak_bytes", float("nan"))
         name = f"{found['parameters'] / 1e9:.2f}B" + " Llama" * ("llama" in model) + " experts" * ("experts" in model)
         short = layout.replace("--parallel.", "").replace("--batch.", "").replace("--mesh ", "")
         figures = f"{estimate / 2**30:.2f} | {peak / 2**30:.2f} | {estimate / peak - 1:+.0%}"
-        print(f"| {name} | {target} | {short} | {figures} |", flush=True)
+        chips = target if ":" in target else f"{found['devices']} x {target}"
+        print(f"| {name} | {chips} | {short} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

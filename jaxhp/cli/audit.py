@@ -1,5 +1,5 @@
 import argparse
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -30,11 +30,13 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxhp.training.program import Program
     from jaxhp.training.start import find_start
 
-    program = Program(job.recipe, job.mesh, watching=True)
+    # The run's own microbatch may fill the device's memory, and the float32 reference needs twice as much.
+    recipe = replace(job.recipe, layout=replace(job.recipe.layout, micro=1, accumulation=job.recipe.layout.local))
+    program = Program(recipe, job.mesh, watching=True)
     start = find_start(job, program, Checkpointer(program))
-    auditor = Auditor(job.recipe, job.mesh, start.state, program.place_batch(partial(job.read_rows, start.samples)))
-    audit = auditor.measure(job.recipe, float(start.state.scale.scale))
-    advice = advise(auditor, job.recipe, audit)
+    auditor = Auditor(recipe, job.mesh, start.state, program.place_batch(partial(job.read_rows, start.samples)))
+    audit = auditor.measure(recipe, float(start.state.scale.scale))
+    advice = advise(auditor, recipe, audit)
     if arguments.json:
         print_json({"step": start.step, **asdict(audit), **asdict(advice)})
     else:

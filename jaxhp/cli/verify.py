@@ -4,7 +4,6 @@ from dataclasses import asdict
 from jaxhp.cli.output import add_json, print_json
 from jaxhp.cli.settings import add_settings, read_arguments
 from jaxhp.config.layout import parse_mesh
-from jaxhp.config.recipe import resolve
 from jaxhp.terminal import muted, say
 
 
@@ -15,19 +14,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     given = read_arguments(arguments)
-    from jaxhp.parallel.devices import find_devices
+    from jaxhp.parallel.devices import device_memory, find_devices
     from jaxhp.planning.recipes import layer_without_data
 
     layered, vocab = layer_without_data(given)
     mesh = parse_mesh(layered.config.mesh)
     devices = find_devices(layered.config.platform, mesh)
-    recipe = resolve(layered.config, mesh.filled(len(devices)), devices[0].platform, vocab, layered.inherited)
+    platform = devices[0].platform
+    recipe = layered.recipe(mesh.filled(len(devices)), platform, vocab, device_memory(platform))
     from jaxhp.planning.verify import STEPS, compare, narrowed
 
     tested = narrowed(recipe)
     shape, layout = tested.architecture, tested.layout
-    smaller = {key: value for key, value in asdict(shape).items() if value != getattr(recipe.architecture, key)}
-    smaller.pop("dropout", None)
+    smaller = {
+        key: value
+        for key, value in asdict(shape).items()
+        if value != getattr(recipe.architecture, key) and not key.endswith("dropout")
+    }
     with muted(arguments.json):
         if smaller:
             sizes = ", ".join(f"{key} {value}" for key, value in smaller.items())

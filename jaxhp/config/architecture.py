@@ -17,6 +17,7 @@ class Architecture:
     context: int
     max_context: int
     dropout: float
+    attention_dropout: float
     vocab: int
     norm_eps: float
     rope_theta: float
@@ -49,7 +50,13 @@ def resolve_architecture(model: ModelSettings, tokenizer_vocab: int | None) -> A
         raise InputError(f"model.vocab is {vocab}, but the tokenizer has {tokenizer_vocab} tokens. Use that or more.")
     # SwiGLU has three matrices instead of two; 8/3 keeps the parameter count.
     mlp_width = 4 * model.width if model.family == "gpt2" else -(-model.width // 24) * 64
-    blanks: dict = {"kv_heads": model.heads, "mlp_width": mlp_width, "max_context": model.context, "vocab": vocab}
+    blanks: dict = {
+        "kv_heads": model.heads,
+        "mlp_width": mlp_width,
+        "max_context": model.context,
+        "attention_dropout": model.dropout,
+        "vocab": vocab,
+    }
     shape = Architecture(**blanks | model.model_dump(exclude_none=True))
     _check(shape)
     return shape

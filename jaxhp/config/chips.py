@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from jaxhp.errors import InputError
 
 GIB = 2**30
+HOST_GPUS = 8
+USABLE = 0.9  # of a chip's memory; the runtime and fragmentation take the rest
 BETWEEN_HOSTS = 25e9  # bytes a second for each GPU: an assumption, of one 200 Gb/s adapter each
 
 
@@ -24,6 +26,10 @@ class Chip:
     flops: float  # a second, of dense half-precision products
     link_rate: float  # bytes a second that it can send to its neighbours
     kinds: tuple[str, ...]  # JAX's `device_kind`s, as patterns; other variants have other peaks
+
+    @property
+    def usable_memory(self) -> float:
+        return USABLE * self.memory
 
     def runs(self, compute: str) -> bool:
         """Whether its matrix units take that half-precision dtype."""
@@ -40,6 +46,7 @@ CHIPS = {
         Chip("A100", "gpu", 80 * GIB, 2.0e12, 312e12, 300e9, (r"\bA100\b",)),
         Chip("H100", "gpu", 80 * GIB, 3.35e12, 990e12, 450e9, ("H100 80GB HBM3",)),
         Chip("H200", "gpu", 140 * GIB, 4.8e12, 990e12, 450e9, ("H200$",)),
+        Chip("B200", "gpu", 178 * GIB, 7.67e12, 2250e12, 900e9, (r"\bB200$",)),
         Chip("v4", "tpu", 32 * GIB, 1.23e12, 275e12, 90e9, ("TPU v4$",)),
         Chip("v5e", "tpu", 16 * GIB, 0.82e12, 197e12, 90e9, ("TPU v5 lite", "TPU v5e")),
         Chip("v5p", "tpu", 96 * GIB, 2.46e12, 459e12, 180e9, ("TPU v5p?$",)),
@@ -67,9 +74,13 @@ def parse_target(text: str) -> Target:
     return Target(CHIPS[name], topology or None)
 
 
+def find_chip(device_kind: str) -> Chip | None:
+    if "MIG" in device_kind:  # a part of a GPU
+        return None
+    return next((chip for chip in CHIPS.values() if any(re.search(kind, device_kind) for kind in chip.kinds)), None)
+
+
 def peak_flops(device_kind: str, compute: str) -> float | None:
     """None where it is not known."""
-    for chip in CHIPS.values():
-        if chip.runs(compute) and "MIG" not in device_kind and any(re.search(kind, device_kind) for kind in chip.kinds):
-            return chip.flops
-    return None
+    chip = find_chip(device_kind)
+    return chip.flops if chip and chip.runs(compute) else None

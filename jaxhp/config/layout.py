@@ -9,7 +9,10 @@ from jaxhp.config.settings import BatchSettings, ParallelSettings
 from jaxhp.errors import InputError, nearest
 
 AXES = ("data", "fsdp", "expert", "pipe", "tensor")
-MICROBATCH_TOKENS = 8192  # a microbatch that jaxhp chooses is no larger: enough to fill a GPU
+MICROBATCH_TOKENS = 8192  # the most in a microbatch that is chosen without knowing the device's memory
+# Unrolled layers run faster than a scan, which copies weights, activations and gradients in and out of stacks. But each
+# adds to the compile time.
+UNROLL, UNROLL_ON_GPU = 12, 64
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class Layout:
     zero: int = 3
     sequence: bool = False
     interleave: int = 1
+    unroll: int = UNROLL
 
     @property
     def local(self) -> int:
@@ -84,7 +88,9 @@ class Layout:
         return self.local * self.mesh.replicas
 
 
-def resolve_layout(mesh: MeshShape, batch: BatchSettings, parallel: ParallelSettings, shape: Architecture) -> Layout:
+def resolve_layout(
+    mesh: MeshShape, batch: BatchSettings, parallel: ParallelSettings, shape: Architecture, platform: str
+) -> Layout:
     _check_model_fits(mesh, parallel, shape)
     local = _local_batch(batch, mesh)
     for key, value in {"micro": batch.micro, "accumulation": batch.accumulation}.items():
@@ -93,17 +99,25 @@ def resolve_layout(mesh: MeshShape, batch: BatchSettings, parallel: ParallelSett
                 f"batch.{key} is {value}, but must divide the {local} sequences that each replica gets. "
                 f"Use one of {', '.join(map(str, divisors(local)))}."
             )
-    group = mesh.pipe if parallel.interleave > 1 else 1  # an interleaved schedule moves microbatches in groups
+    group = _group(mesh, parallel.interleave)
     if batch.micro:
         accumulation = local // batch.micro
     else:
-        accumulation = batch.accumulation or _choose_accumulation(local, shape.context, mesh.pipe, group)
+        accumulation = batch.accumulation or accumulations(local, shape.context, mesh, parallel.interleave)[0]
     if accumulation % group:
         raise InputError(
             f"parallel.interleave is {parallel.interleave}, so the microbatches in a step ({accumulation}) must be "
             f"a multiple of the pipeline's stages ({group}). Change the batch, or drop parallel.interleave."
         )
-    return Layout(mesh, local // accumulation, accumulation, **parallel.model_dump())
+    unroll = parallel.unroll or _default_unroll(mesh, parallel.zero, platform)
+    return Layout(mesh, local // accumulation, accumulation, **parallel.model_dump(exclude={"unroll"}), unroll=unroll)
+
+
+def _default_unroll(mesh: MeshShape, zero: int, platform: str) -> int:
+    if platform == "gpu":
+        return UNROLL_ON_GPU
+    # Elsewhere it takes a scan to hold ZeRO 2 and 3 to one layer's whole gradient, and gathered weights, at a time.
+    return 1 if mesh.fsdp > 1 and zero > 1 else UNROLL
 
 
 def _local_batch(batch: BatchSettings, mesh: MeshShape) -> int:
@@ -130,10 +144,20 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // n for n in small)})
 
 
-def _choose_accumulation(local: int, context: int, stages: int, group: int) -> int:
-    """The fewest microbatches that keep each one small and a pipeline at least 80% busy."""
-    wanted = max(4 * (stages - 1), local * context / MICROBATCH_TOKENS)
-    return next((n for n in divisors(local) if n >= wanted and n % group == 0), local)
+def accumulations(
+    local: int, context: int, mesh: MeshShape, interleave: int, most_tokens: int = MICROBATCH_TOKENS
+) -> list[int]:
+    """The counts of microbatches, fewest first, that keep each within `most_tokens` and a pipeline at least 80% busy.
+
+    If there is none, the count that gives each microbatch one sequence.
+    """
+    least = max(4 * (mesh.pipe - 1), local * context / most_tokens)
+    return [n for n in divisors(local) if n >= least and n % _group(mesh, interleave) == 0] or [local]
+
+
+def _group(mesh: MeshShape, interleave: int) -> int:
+    """An interleaved schedule moves microbatches in groups of this many."""
+    return mesh.pipe if interleave > 1 else 1
 
 
 def _check_model_fits(mesh: MeshShape, parallel: ParallelSettings, shape: Architecture) -> None:

@@ -4,13 +4,14 @@ from jaxhp.config import resume
 from jaxhp.config.flat import Flat
 from jaxhp.errors import InputError
 
-_FREE = ("model.context", "model.dropout", "model.capacity_factor", "model.balance_weight")  # they shape no weight
+_DROPOUTS = ("model.dropout", "model.attention_dropout")
+_FREE = ("model.context", "model.capacity_factor", "model.balance_weight", *_DROPOUTS)  # they shape no weight
 
 
 def from_init(model: Flat, given: Flat) -> Flat:
     """The architecture. Dropout is a choice of training, so it is not carried over."""
     _refuse_another_model(model, given)
-    return {key: value for key, value in model.items() if key.startswith("model.") and key != "model.dropout"}
+    return {key: value for key, value in model.items() if key.startswith("model.") and key not in _DROPOUTS}
 
 
 def from_fork(parent: Flat, given: Flat) -> Flat:

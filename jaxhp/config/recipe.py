@@ -39,6 +39,7 @@ class Recipe:
         flat = values(self.config) | {f"model.{key}": value for key, value in asdict(self.architecture).items()}
         flat |= {
             "mesh": str(layout.mesh),
+            "model.attention_dropout": self.config.model.attention_dropout,  # unset, it follows a fork's dropout
             "batch.size": layout.batch,
             "batch.local": layout.local,
             "batch.micro": layout.micro,
@@ -74,7 +75,7 @@ def resolve(
             f"({scale.minimum:g}) and maximum ({scale.maximum:g}). Move one of the three."
         )
     architecture = resolve_architecture(config.model, tokenizer_vocab)
-    layout = resolve_layout(mesh, config.batch, config.parallel, architecture)
+    layout = resolve_layout(mesh, config.batch, config.parallel, architecture, platform)
     return Recipe(config, architecture, layout, _schedule(config.optimizer, config.steps), compute, mode, platform)
 
 

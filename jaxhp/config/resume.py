@@ -31,12 +31,18 @@ def inherit(stored: Flat, given: Flat) -> Flat:
 
 def conflicts(stored: Flat, given: Flat) -> list[str]:
     """The keys by which `given` describes a different run, as opposed to the same one done differently."""
+    stored = with_implied(stored)
     return [key for key, value in given.items() if key.startswith(_BINDING) and value != stored.get(key, value)]
+
+
+def with_implied(stored: Flat) -> Flat:
+    """Adds what a run had without storing it: attention drops out as the rest does, unless it was told otherwise."""
+    return ({"model.attention_dropout": stored["model.dropout"]} if "model.dropout" in stored else {}) | stored
 
 
 def refuse_another_run(stored: Flat, given: Flat) -> None:
     for key in conflicts(stored, given):
-        raise another_run(f"{key} is {given[key]!r}, but the run in --out has {stored[key]!r}")
+        raise another_run(f"{key} is {given[key]!r}, but the run in --out has {with_implied(stored)[key]!r}")
 
 
 def another_run(difference: str) -> InputError:

@@ -56,6 +56,7 @@ class ModelSettings(Section):
     context: Count = setting(64, "tokens in a training window")
     max_context: Count | None = setting(None, "the longest window that the model can take [context]")
     dropout: Fraction = setting(0.0, "dropout on embeddings, attention and residuals")
+    attention_dropout: Fraction | None = setting(None, "on attention alone; 0 keeps the fused kernels [dropout]")
     vocab: Count | None = setting(None, "vocabulary size: the tokenizer's, or more [the tokenizer's]")
     norm_eps: Positive = setting(1e-5, "added to the variance in norms")
     rope_theta: Positive = setting(10000.0, "llama: base of the rotary positions")
@@ -124,6 +125,9 @@ class ParallelSettings(Section):
     zero: Annotated[int, Field(ge=1, le=3), BeforeValidator(_number)] = setting(3, "ZeRO stage over fsdp")
     sequence: bool = setting(False, "split norms, dropout and the residual stream by position over tensor")
     interleave: Count = setting(1, "chunks of layers on each pipeline stage")
+    unroll: Count | None = setting(
+        None, "the most layers in a chunk that is unrolled and not scanned [GPU: 64; else 12]"
+    )
 
 
 class CheckpointSettings(Section):

@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from jaxhp.errors import InputError
+from jaxhp.errors import InputError, first_line
 
 _LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic: version, dtype
 _LLMC_HEADER = 1024
@@ -140,7 +140,7 @@ def _parsing(path: Path) -> Iterator[None]:
     except InputError:
         raise
     except (ValueError, EOFError, RuntimeError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error) as e:
-        cause, size = str(e).split("\n")[0][:120], path.stat().st_size
+        cause, size = first_line(e, 120), path.stat().st_size
         raise InputError(
             f"{path}, which ends at offset {size:,}, is truncated or not NumPy's ({cause}). {_AGAIN}"
         ) from None

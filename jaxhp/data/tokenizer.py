@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxhp.data.tokenizer_spec import END_OF_TEXT, Spec, byte_spec, identity, vocabulary
-from jaxhp.errors import InputError
+from jaxhp.errors import InputError, first_line
 from jaxhp.hub import find_file, read_json
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
@@ -129,7 +129,7 @@ def load_tokenizer(name: str) -> Tokenizer | None:
             return ByteTokenizer(name)
         return HuggingFaceTokenizer(name, spec, config)
     except Exception as error:  # the library raises no narrower kind
-        cause = f"{type(error).__name__}: {error}".split("\n")[0][:160]
+        cause = f"{type(error).__name__}: {first_line(error, 160)}"
         raise InputError(f"{path} is not a tokenizer ({cause}). Give a Hugging Face tokenizer.json.") from None
 
 

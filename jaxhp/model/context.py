@@ -25,7 +25,7 @@ class Context:
     keys: Array | None = None  # uint32 [batch], of the seed, step, sample and layer; None turns dropout off
     attention: str = "blockwise"  # the kernel
     start: Array | int = 0  # the position of the first token
-    cache: tuple[Array, Array] | None = None  # keys and values, [batch, head, position, channel]; attention updates it
+    cache: tuple[Array, Array] | None = None  # keys and values, [batch, position, head, channel]; attention updates it
     notes: dict[str, Array] = field(default_factory=dict)  # what layers report, such as an expert's balance
     watching: bool = False  # note the peak of every activation, not only of the block's output
 

@@ -52,7 +52,7 @@ def generate(
     room = min(shape.max_context, len(prompt) + count)
     history, rng = list(prompt), np.random.default_rng(sampling.seed)
     caches = [
-        (jnp.zeros(size), jnp.zeros(size)) for size in [(1, shape.kv_heads, room, shape.head_width)] * shape.layers
+        (jnp.zeros(size), jnp.zeros(size)) for size in [(1, room, shape.kv_heads, shape.head_width)] * shape.layers
     ]
     unseen, start = history[-room:], 0
     for _ in range(count):

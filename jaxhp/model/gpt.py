@@ -2,14 +2,16 @@
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxhp.config.architecture import Architecture
 from jaxhp.model.attention import Attention
 from jaxhp.model.context import Context, Site
-from jaxhp.model.layers import INIT_STD, LayerNorm, Norm, RMSNorm
+from jaxhp.model.layers import INIT_STD
+from jaxhp.model.logits import Logits
 from jaxhp.model.mlp import MLP, Experts
+from jaxhp.model.norms import LayerNorm, Norm, RMSNorm
 from jaxhp.model.vocabulary import PositionEmbedding, TokenEmbedding
 
 
@@ -27,10 +29,12 @@ class Block(nnx.Module):
         self.dropout = shape.dropout
 
     def __call__(self, x: Array, context: Context) -> Array:
-        attended = self.attn(self.attn_norm(x), context).astype(x.dtype)
-        x = x + context.dropout(attended, self.dropout, Site.AFTER_ATTENTION)
-        transformed = self.mlp(self.mlp_norm(x), context).astype(x.dtype)
-        return x + context.dropout(transformed, self.dropout, Site.AFTER_MLP)
+        x = self._add(x, self.attn(self.attn_norm(x), context), context, Site.AFTER_ATTENTION)
+        return self._add(x, self.mlp(self.mlp_norm(x), context), context, Site.AFTER_MLP)
+
+    def _add(self, x: Array, branch: Array, context: Context, site: Site) -> Array:
+        # Without the barrier cuBLAS adds the branch in place, to a copy of `x`, which the backward pass still needs.
+        return x + context.dropout(lax.optimization_barrier(branch).astype(x.dtype), self.dropout, site)
 
 
 class GPT(nnx.Module):
@@ -42,6 +46,7 @@ class GPT(nnx.Module):
         self.blocks = nnx.List([Block(shape) for _ in range(shape.layers)])
         self.final_norm = _norm(shape)
         self.head = None if shape.tie_embeddings else TokenEmbedding(shape.vocab, shape.width)
+        self.output = Logits(shape.vocab)
         self.dropout = shape.dropout
 
     def __call__(self, tokens: Array) -> Array:
@@ -58,7 +63,8 @@ class GPT(nnx.Module):
         return context.dropout(x, self.dropout, Site.EMBEDDING).astype(dtype)
 
     def logits(self, x: Array) -> Array:
-        return (self.head or self.tokens).logits(self.final_norm(x))
+        return self.output(self.final_norm(x), (self.head or self.tokens).table)
 
     def loss(self, x: Array, targets: Array, weights: Array, context: Context) -> Array:
-        return (self.head or self.tokens).cross_entropy(self.final_norm(x), targets, weights, context.stream)
+        table = (self.head or self.tokens).table
+        return self.output.cross_entropy(self.final_norm(x), table, targets, weights, context.stream)

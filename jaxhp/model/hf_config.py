@@ -75,13 +75,16 @@ def settings_from(config: dict[str, Any], model: str) -> Flat:
 def config_for(shape: Architecture, eot: int | None, start: tuple[int, ...] = ()) -> dict[str, Any]:
     if shape.experts:
         raise InputError("the model has experts, which neither of transformers' GPT-2 and Llama classes can hold.")
-    dropouts = ("embd_pdrop", "attn_pdrop", "resid_pdrop") if shape.family == "gpt2" else ("attention_dropout",)
+    dropouts = {
+        "gpt2": {"embd_pdrop": shape.dropout, "attn_pdrop": shape.attention_dropout, "resid_pdrop": shape.dropout},
+        "llama": {"attention_dropout": shape.attention_dropout},
+    }
     return {
         "architectures": [_CLASSES[shape.family]],
         "model_type": shape.family,
         **{theirs: getattr(shape, ours) for ours, (theirs, _) in _KEYS[shape.family].items()},
         **{key: implemented[0] for key, implemented in _IMPLEMENTED[shape.family].items()},
-        **dict.fromkeys(dropouts, shape.dropout),
+        **dropouts[shape.family],
         "bos_token_id": start[0] if start else eot,
         "eos_token_id": eot,
         "torch_dtype": "float32",

@@ -1,26 +1,22 @@
-"""The layers that hold parameters. They work on whatever shard of them they are given."""
+"""Declaring parameters, and the dense layer. A layer works on whatever shard of its parameters it is given."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxhp.parallel.partition import Declared
-from jaxhp.parallel.weights import Weight, dense, read
+from jaxhp.parallel.weights import Weight, add_bias, dense
 
 INIT_STD = 0.02
 PRODUCT = "product"  # the name under which selective recompute keeps a dense layer's output
 
 M = TypeVar("M", bound=nnx.Module)
-
-# For cheap float32 arithmetic on half-precision input: saving the input costs less than saving the intermediates.
-from_inputs = partial(jax.checkpoint, prevent_cse=False)
 
 
 def declare(mean: float = 0.0, std: float = 0.0, **axes: int) -> Any:
@@ -76,43 +72,10 @@ class Dense(Layer):
             y = dense("ti,io->to", x.reshape(-1, x.shape[-1]), kernel).reshape(*x.shape[:-1], -1)
         y = reduce(y) if reduce else y
         if self.bias is not None:
-            y = (y.astype(jnp.float32) + read(self.weight(self.bias))[None, None]).astype(y.dtype)
+            y = add_bias(y, self.weight(self.bias))
         return checkpoint_name(y, PRODUCT)
 
 
 def widest(*layers: Dense | None) -> np.dtype:
     """The dtype for an input that these layers share."""
     return max((layer.compute for layer in layers if layer), key=lambda dtype: dtype.itemsize)
-
-
-class Norm(Layer):
-    """Returns float32; the next layer casts to what it computes in."""
-
-    fp32_params = True
-
-    def __init__(self, width: int, eps: float, centred: bool) -> None:
-        self.scale = declare(mean=1.0, width=width)
-        self.bias = declare(width=width) if centred else None
-        self.eps = eps
-
-    def __call__(self, x: Array) -> Array:
-        centred, eps = self.bias is not None, self.eps
-
-        @from_inputs
-        def normalize(x: Array, scale: Array) -> Array:
-            x = x.astype(jnp.float32)
-            x = x - x.mean(-1, keepdims=True) if centred else x
-            return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * scale[None, None]
-
-        y = normalize(x, read(self.weight(self.scale)))
-        return y if self.bias is None else y + read(self.weight(self.bias))[None, None]
-
-
-class LayerNorm(Norm):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__(width, eps, centred=True)
-
-
-class RMSNorm(Norm):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__(width, eps, centred=False)

@@ -10,16 +10,25 @@ from jax import Array, lax
 
 from jaxhp.config.architecture import Architecture
 from jaxhp.model.context import Context
-from jaxhp.model.layers import Dense, from_inputs, widest
+from jaxhp.model.layers import Dense, widest
 from jaxhp.parallel import collectives as c
 
 
-@from_inputs
-def _activate(up: Array, gate: Array | None) -> Array:
+def _activation(up: Array, gate: Array | None) -> Array:
     """GELU or SwiGLU, in float32: GELU's cube overflows float16 at 41."""
     wide = up.astype(jnp.float32)
     hidden = jax.nn.gelu(wide) if gate is None else wide * jax.nn.silu(gate.astype(jnp.float32))
     return hidden.astype(up.dtype)
+
+
+def _activation_backward(inputs: tuple[Array, Array | None], dy: Array) -> tuple[Array, Array | None]:
+    """Plain autodiff, from the half-precision inputs again. Without the barrier XLA would keep the float32 values."""
+    _, pullback = jax.vjp(_activation, *lax.optimization_barrier(inputs))
+    return pullback(dy)
+
+
+_activate = jax.custom_vjp(_activation)
+_activate.defvjp(lambda *inputs: (_activation(*inputs), inputs), _activation_backward)
 
 
 class MLP(nnx.Module):

@@ -18,7 +18,7 @@ from jaxhp.model.layers import PRODUCT, bind
 from jaxhp.parallel import collectives as c
 from jaxhp.parallel.partition import Partition, split_name
 from jaxhp.parallel.tensor import Stream
-from jaxhp.parallel.weights import Weight
+from jaxhp.parallel.weights import Weight, due_with
 from jaxhp.precision.policy import FLOAT32, Rule
 
 Weights = dict[str, Weight]
@@ -53,14 +53,16 @@ class GPTStages:
         key: Array | None,
         attention: str,
         watching: bool,
+        logits: np.dtype,
     ) -> None:
         layout = partition.layout
         self.shape, self.partition, self.attention, self.watching = shape, partition, attention, watching
         self.template = GPT(replace(shape, layers=1))
+        self.template.output.dtype = logits
         self.stream, self.dtype = Stream(layout.sequence), stream_dtype(policy)
         self.tokens, self.weights = (x.reshape(layout.accumulation, layout.micro, -1) for x in (tokens, weights))
         samples = c.index(c.REPLICAS) * layout.local + jnp.arange(layout.local).reshape(-1, layout.micro)
-        self.keys = noise.fold(key, samples) if key is not None and shape.dropout else None
+        self.keys = noise.fold(key, samples) if key is not None and (shape.dropout or shape.attention_dropout) else None
 
         by_layer: list[dict[str, Rule]] = [{} for _ in range(shape.layers)]
         for name, rule in policy.items():
@@ -85,9 +87,11 @@ class GPTStages:
         live = self.weights[microbatch].sum(-1)
 
         def turn(x: Array, row: tuple[list[Weights], Array]) -> tuple[Array, Statistics]:
-            found = []
-            for slot, weights in enumerate(row[0]):
-                x, statistics = self._slot(slot)(weights, x, row[1][slot], keys, live)
+            weights, layers, found = list(row[0]), row[1], []
+            for slot in range(len(weights)):
+                if self._paces_gradients and slot + 1 < len(weights):
+                    x, weights[slot + 1] = due_with(x, weights[slot + 1])
+                x, statistics = self._slot(slot)(weights[slot], x, layers[slot], keys, live)
                 found.append(statistics)
             return x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *found)
 
@@ -103,6 +107,16 @@ class GPTStages:
         return Statistics(
             jax.tree.map(jnp.maximum, statistics.peaks, more.peaks), jax.tree.map(jnp.add, statistics.sums, more.sums)
         )
+
+    @property
+    def _paces_gradients(self) -> bool:
+        """Whether each layer's weight gradients must be done, and scattered, by the end of the next backward layer.
+
+        Left alone, a GPU's scheduler puts them all last, and holds their inputs until then. But a paced gradient cannot
+        be added to its sum inside its product, so this is for layouts that save memory or could not do that anyway.
+        """
+        layout = self.partition.layout
+        return layout.recompute != "none" or layout.mesh.pipe > 1 or (layout.mesh.fsdp > 1 and layout.zero > 1)
 
     def _slot(self, slot: int) -> Callable[..., tuple[Array, Statistics]]:
         """The layers that take turns in a slot share its code, yet may differ in precision or be padding."""

@@ -60,13 +60,17 @@ class Accumulator:
                         f"the gradient {jax.tree_util.keystr(path)} is already summed over {reduced}, so it would "
                         "be counted many times. Differentiate with respect to accumulator.local(params)."
                     )
-        return _update(self._steps(_NEVER, None), self._float32(gradients, count), state)[1]
+        # MultiSteps multiplies its sum by zero if the window ends, and else by one. Shown a constant mini-step, the
+        # compiler sees that it is one, and can then add a gradient to the sum inside the product that computes it.
+        first = state._replace(mini_step=jnp.zeros_like(state.mini_step))
+        _, added = _update(self._steps(_NEVER, None), self._float32(gradients, count), first)
+        return added._replace(mini_step=state.mini_step + 1)
 
     def finish(self, state: optax.MultiStepsState, loss_scale: LossScale | None = None) -> Any:
         """The one psum, then the division by the global count and the loss scale. Returns float32 gradients."""
-        # A mini-step of zeros closes the window, whose length is read from the state and so cannot be off.
-        steps = self._steps(state.mini_step + 1, loss_scale)
-        (gradients, _), _ = _update(steps, jax.tree.map(jnp.zeros_like, state.acc_grads), state)
+        # MultiSteps runs its inner optimizer on a window's last mini-step, so add zeros in a window of one.
+        last = state._replace(mini_step=jnp.zeros_like(state.mini_step))
+        (gradients, _), _ = _update(self._steps(1, loss_scale), jax.tree.map(jnp.zeros_like, state.acc_grads), last)
         return gradients
 
     @property

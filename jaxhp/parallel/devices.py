@@ -10,8 +10,9 @@ import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import Mesh
 
+from jaxhp.config.chips import find_chip
 from jaxhp.config.layout import AXES, MeshShape
-from jaxhp.errors import InputError
+from jaxhp.errors import InputError, first_line
 from jaxhp.parallel import cluster, host
 from jaxhp.terminal import warn
 
@@ -31,7 +32,7 @@ def find_devices(platform: str, shape: MeshShape, local: int | None = None) -> l
         devices = jax.devices(None if platform == "auto" else platform)
     except RuntimeError as error:
         fix = f"Install its support with `{_INSTALL[platform]}`, or use" if platform in _INSTALL else "Try"
-        cause = str(error).splitlines()[0]
+        cause = first_line(error)
         raise InputError(f"platform is {platform}, but JAX cannot start it ({cause}). {fix} --platform cpu.") from None
     found = devices[0].platform
     if (
@@ -69,6 +70,17 @@ def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
         with contextlib.suppress(AssertionError, NotImplementedError, ValueError):
             return Mesh(mesh_utils.create_device_mesh(sizes, used, allow_split_physical_axes=True), AXES)
     return Mesh(np.array(used).reshape(sizes), AXES)
+
+
+def device_memory(platform: str) -> float | None:
+    """The bytes that a step may use on each accelerator of every process. None on CPU."""
+    if platform == "cpu":
+        return None
+    device = jax.local_devices(backend=platform)[0]
+    chip = find_chip(device.device_kind)
+    # Where the chip is known, the figure that `plan` uses holds too, so that both choose the same microbatch.
+    limits = [(device.memory_stats() or {}).get("bytes_limit"), chip.usable_memory if chip else None]
+    return min((limit for theirs in cluster.exchange(limits) for limit in theirs if limit), default=None)
 
 
 def _prepare_host(platform: str, count: int) -> None:

@@ -9,7 +9,7 @@ import jax
 
 from jaxhp.config.flat import given
 from jaxhp.config.settings import DistributedSettings
-from jaxhp.errors import InputError
+from jaxhp.errors import InputError, first_line
 
 _TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
@@ -33,7 +33,7 @@ def start_runtime(settings: DistributedSettings) -> bool:
         jax.distributed.initialize(settings.coordinator, settings.processes, settings.process_id, **options)
     except (ValueError, RuntimeError) as error:
         fix = "Give --distributed.coordinator, processes and process-id." if settings.auto else "Check the addresses."
-        raise InputError(f"the processes cannot join ({f'{error}'.splitlines()[0]}). {fix}") from None
+        raise InputError(f"the processes cannot join ({first_line(error)}). {fix}") from None
     return True
 
 

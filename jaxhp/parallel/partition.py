@@ -15,7 +15,7 @@ from jaxhp.config.layout import Layout
 from jaxhp.parallel.collectives import REPLICAS, VOCAB
 
 MESH_AXES = {"vocab": VOCAB, "heads": ("tensor",), "hidden": ("tensor",), "expert": ("expert",), "width": ("fsdp",)}
-MAX_UNROLLED = 12  # longer chunks are scanned: unrolled layers run faster, but each adds to the compile time
+VOCAB_TILE = 128
 
 
 @dataclass(frozen=True)
@@ -146,10 +146,18 @@ class Partition:
         axes = [None if axis == "width" and len(parameter.shape) == 1 else axis for axis in parameter.axes]
         splits = [self._present(MESH_AXES.get(axis or "", ())) for axis in axes]
         parts = [math.prod(self.sizes[axis] for axis in split) for split in splits]
-        shape = [n + -n % part for n, part in zip(parameter.shape, parts, strict=True)]
+        shape = [
+            part * _shard_length(axis, -(-n // part))
+            for axis, n, part in zip(axes, parameter.shape, parts, strict=True)
+        ]
         if stacked:
             shape, splits = [len(names), *shape], [self._present(("pipe",)), *splits]
         return Stored(parameter, names, stacked, tuple(shape), tuple(splits))
+
+
+def _shard_length(axis: str | None, length: int) -> int:
+    """A large vocabulary is padded to whole tiles of a matrix unit. Left as it is, XLA pads it at every product."""
+    return length + -length % VOCAB_TILE if axis == "vocab" and length > 8 * VOCAB_TILE else length
 
 
 def _place_layers(count: int, layout: Layout, scan: bool) -> np.ndarray:
@@ -158,6 +166,5 @@ def _place_layers(count: int, layout: Layout, scan: bool) -> np.ndarray:
     runs = np.array_split(np.arange(count, dtype=np.int32), stages * chunks)
     longest = len(runs[0])
     table = np.stack([np.pad(run, (0, longest - len(run)), constant_values=-1) for run in runs])
-    # A scan is also what holds ZeRO 2 and 3 to one layer's whole gradient, and gathered weights, at a time.
-    scanned = scan or longest > MAX_UNROLLED or (layout.mesh.fsdp > 1 and layout.zero > 1)
+    scanned = scan or longest > layout.unroll
     return table.reshape(chunks, stages, -1, 1 if scanned else longest).swapaxes(0, 1)

@@ -191,7 +191,7 @@ def _across_stages(send: Callable[[Array], Array], x: Array) -> Array:
         return x
     if "tensor" in c.varying_axes(x):
         return send(x)
-    return c.gather(send(c.own_part(x, "tensor", -1)), "tensor", -1, to="invarying")
+    return c.gather(send(c.own_part(x.ravel(), "tensor", 0)), "tensor", 0, to="invarying").reshape(x.shape)
 
 
 def _only(ticks: Any, now: Array, compute: Callable[[], Any]) -> Any:

@@ -31,14 +31,16 @@ class Stream:
         return c.psum_scatter(partial, "tensor", 1) if self.by_position else c.psum(partial, "tensor")
 
     # The vocabulary is split over `pipe` as well. Its links are slow, so in both directions of both methods each
-    # device sends only its `tensor` share across them.
+    # device sends only its `tensor` share across them. The share is cut from the flattened array: to cut the
+    # width, a GPU would transpose the whole stream.
 
     def enter_vocab(self, x: Array) -> Array:
         if self.by_position or not c.active("pipe"):
             return self.enter(c.vary(x, "pipe"))
-        return c.gather(c.vary(c.own_part(x, "tensor", -1), "pipe"), "tensor", -1)
+        return c.gather(c.vary(c.own_part(x.ravel(), "tensor", 0), "pipe"), "tensor", 0).reshape(x.shape)
 
     def leave_vocab(self, partial: Array) -> Array:
         if self.by_position or not c.active("pipe"):
             return c.psum(self.leave(partial), "pipe")
-        return c.gather(c.psum(c.psum_scatter(partial, "tensor", -1), "pipe"), "tensor", -1, to="invarying")
+        share = c.psum(c.psum_scatter(partial.ravel(), "tensor", 0), "pipe")
+        return c.gather(share, "tensor", 0, to="invarying").reshape(partial.shape)

@@ -16,6 +16,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxhp.parallel import collectives as c
+from jaxhp.parallel.opaque import barrier
 from jaxhp.precision.policy import FLOAT32, Rule
 
 
@@ -59,17 +60,36 @@ def masters(weights: Any) -> Any:
     return jax.tree.map(lambda weight: weight.master, weights, is_leaf=lambda node: isinstance(node, Weight))
 
 
+def due_with(x: Array, weights: dict[str, Weight]) -> tuple[Array, dict[str, Weight]]:
+    """Returns both unchanged. The backward pass goes on from `x` only when these weights' gradients are done."""
+    x, tied = _join_cotangents((x, masters(weights)))
+    return x, {name: replace(weight, master=tied[name]) for name, weight in weights.items()}
+
+
+@jax.custom_vjp
+def _join_cotangents(tree: Any) -> Any:
+    return tree
+
+
+_join_cotangents.defvjp(lambda tree: (tree, None), lambda _, cotangents: (barrier(cotangents),))
+
+
 def product(formula: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
-    """An einsum of two arrays of one dtype that sums in float32. Float32 means float32 on every platform."""
-    precision = "highest" if a.dtype == FLOAT32 else None
-    einsum = partial(jnp.einsum, formula, precision=precision, preferred_element_type=jnp.float32)
+    """An einsum of two arrays of one dtype, returned in `dtype`.
+
+    Every platform sums in float32, whatever it returns, and float32 operands are multiplied in full precision.
+    """
+    einsum = partial(jnp.einsum, formula, precision="highest" if a.dtype == FLOAT32 else None)
     batched = set.intersection(*map(set, formula.replace("->", ",").split(",")))
     if batched and a.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12):
         # XLA's CPU runtime cannot run some of these. Widening is exact, and is what it would do itself.
         return jax.lax.platform_dependent(
-            a, b, cpu=lambda a, b: einsum(a.astype(FLOAT32), b.astype(FLOAT32)), default=einsum
-        ).astype(dtype)
-    return einsum(a, b).astype(dtype)
+            a,
+            b,
+            cpu=lambda a, b: einsum(a.astype(FLOAT32), b.astype(FLOAT32)).astype(dtype),
+            default=partial(einsum, preferred_element_type=dtype),
+        )
+    return einsum(a, b, preferred_element_type=dtype)
 
 
 def dense(formula: str, x: Array, weight: Weight, dtype: DTypeLike | None = None) -> Array:
@@ -90,6 +110,11 @@ def lookup(weight: Weight, rows: Array) -> Array:
 def read(weight: Weight) -> Array:
     """A small parameter, such as a bias, in float32."""
     return _read(weight.use, weight.value, weight.master)
+
+
+def add_bias(x: Array, bias: Weight) -> Array:
+    """`x + bias` in the dtype of `x`. A GPU does it inside the product that `x` comes from, if their dtypes agree."""
+    return _add_bias(bias.use, x, bias.value, bias.master)
 
 
 def _whole(value: Array, use: Use) -> Array:
@@ -113,8 +138,9 @@ def _dense_forward(formula: str, use: Use, dtype: DTypeLike, x: Array, value: Ar
 def _dense_backward(formula: str, use: Use, dtype: DTypeLike, saved: Any, dy: Array) -> Any:
     x, value = saved
     left, right, out = formula.replace("->", ",").split(",")
-    if use.gather is not None:  # or XLA would keep the forward pass's gathered copy alive for this one
-        value, dy = jax.lax.optimization_barrier((value, dy))
+    if use.gather is not None:
+        # Or XLA would keep the forward pass's gathered copy alive. It does not wait for `dy`, so it can be prefetched.
+        value = jax.lax.optimization_barrier(value)
     dy = dy.astype(x.dtype)
     dx = product(f"{out},{right}->{left}", dy, _whole(value, use), x.dtype)
     return dx, None, _owned(product(f"{left},{out}->{right}", x, dy, use.gradient), use)
@@ -147,3 +173,17 @@ def _read(use: Use, value: Array, master: Array) -> Array:
 _read.defvjp(
     lambda use, value, master: (_read(use, value, master), None), lambda use, _, dy: (None, dy.astype(use.gradient))
 )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _add_bias(use: Use, x: Array, value: Array, master: Array) -> Array:
+    bias = _whole(value, use)
+    common = x.dtype if x.dtype == bias.dtype else FLOAT32
+    return (x.astype(common) + jnp.broadcast_to(bias.astype(common), x.shape)).astype(x.dtype)
+
+
+def _add_bias_backward(use: Use, _: None, dy: Array) -> tuple[Array, None, Array]:
+    return dy, None, dy.reshape(-1, dy.shape[-1]).sum(0, FLOAT32).astype(use.gradient)
+
+
+_add_bias.defvjp(lambda use, x, value, master: (_add_bias(use, x, value, master), None), _add_bias_backward)

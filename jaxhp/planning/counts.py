@@ -41,7 +41,7 @@ class Counts:
 
 
 def count_step(program: Program) -> Counts:
-    traced = jax.make_jaxpr(program.step)(program.abstract_state(), *program.abstract_batch())
+    traced = program.step.trace(program.abstract_state(), *program.abstract_batch()).jaxpr
     # Dead code matters: MultiSteps traces a psum on every microbatch that nothing reads.
     live, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
     counts = Counts()

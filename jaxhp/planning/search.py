@@ -1,7 +1,7 @@
 """Ranks the layouts of a number of devices that fit."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from jaxhp.config.architecture import Architecture
@@ -13,14 +13,15 @@ from jaxhp.errors import InputError
 from jaxhp.model.gpt import GPT
 from jaxhp.model.layers import declarations
 from jaxhp.parallel.partition import Partition
-from jaxhp.planning.memory import USABLE, Share, estimate_memory
 from jaxhp.planning.timing import approximate_counts, estimate_seconds
+from jaxhp.training.memory import Share, estimate_memory
 
-TIE = 0.02  # times this close are as good as equal, and the layout with more room to spare wins
+TIE = 0.02  # times this close are as good as equal: the simpler layout wins, and then the one with more room to spare
+ABOUT_AS_FAST = 1.1  # times the step's time, on fewer devices
 LAYOUT_KEYS = (
     "mesh",
     *(f"batch.{name}" for name in ("local", "micro", "accumulation")),
-    *(f"parallel.{name}" for name in ParallelSettings.model_fields),
+    *(f"parallel.{name}" for name in ("recompute", "zero", "sequence", "interleave")),
 )
 
 
@@ -29,6 +30,18 @@ class Candidate:
     layout: Layout
     memory: int
     seconds: float
+
+    @property
+    def kind(self) -> tuple[str, ...]:
+        """The axes that it uses to split the model."""
+        return tuple(axis for axis, size in self.layout.mesh.sizes.items() if size > 1 and axis != "data")
+
+    @property
+    def techniques(self) -> int:
+        """How many things it does beyond data parallelism. Each is a way for the estimate to be wrong."""
+        layout = self.layout
+        extras = [layout.recompute != "none", layout.interleave > 1, layout.mesh.fsdp > 1 and layout.zero > 1]
+        return len(self.kind) + sum(extras)
 
 
 def layout_settings(layout: Layout) -> Flat:
@@ -40,19 +53,38 @@ def layout_settings(layout: Layout) -> Flat:
 
 
 def search(shape: Architecture, batch: int, compute: str, chip: Chip, devices: int, pinned: Flat) -> list[Candidate]:
-    """Fastest first. `pinned` holds the layout settings that may not vary."""
+    """The best layout of each kind, best first. `pinned` holds the layout settings that may not vary."""
     declared, found = declarations(GPT(shape)), []
     shares: dict[tuple, Share] = {}
-    for layout in _layouts(shape, batch, devices, pinned):
-        key = (layout.mesh, layout.interleave, layout.zero > 1)
+    for layout in _layouts(shape, batch, chip.platform, devices, pinned):
+        key = (layout.mesh, layout.interleave, layout.zero > 1, layout.unroll)
         share = shares[key] = shares.get(key) or Share.of(Partition(declared, layout))
-        seconds = estimate_seconds(approximate_counts(shape, layout, share, compute), layout, share, chip, compute)
+        counts = approximate_counts(shape, layout, share, compute)
+        seconds = estimate_seconds(counts, shape, layout, share, chip, compute)
         found.append(Candidate(layout, estimate_memory(shape, layout, share, compute, chip.platform)["total"], seconds))
     if not found:
         raise InputError(f"no layout of {devices} devices divides this model and a batch of {batch}. Change one.")
-    fitting = [candidate for candidate in found if candidate.memory <= USABLE * chip.memory]
+    fitting = [candidate for candidate in found if candidate.memory <= chip.usable_memory]
     fastest = min((candidate.seconds for candidate in fitting), default=1)
-    return sorted(fitting, key=lambda candidate: ((candidate.seconds / fastest - 1) // TIE, candidate.memory))
+    best: dict[tuple[str, ...], Candidate] = {}
+    for candidate in sorted(fitting, key=lambda c: ((c.seconds / fastest - 1) // TIE, c.techniques, c.memory)):
+        best.setdefault(candidate.kind, candidate)
+    return list(best.values())
+
+
+def on_fewer_devices(best: Candidate, search_on: Callable[[int], list[Candidate]]) -> Candidate | None:
+    """Halves the devices for as long as some layout stays about as fast as `best`, and returns the last."""
+    found, devices = None, best.layout.mesh.devices
+    while devices % 2 == 0:
+        devices //= 2
+        try:
+            ranked = search_on(devices)
+        except InputError:  # no layout divides the model, or has what is pinned
+            break
+        if not ranked or ranked[0].seconds > ABOUT_AS_FAST * best.seconds:
+            break
+        found = ranked[0]
+    return found
 
 
 def _meshes(devices: int, experts: int, pinned: str | None) -> Iterator[MeshShape]:
@@ -66,7 +98,7 @@ def _meshes(devices: int, experts: int, pinned: str | None) -> Iterator[MeshShap
                 yield from (MeshShape(rest // fsdp, fsdp, expert, pipe, tensor) for fsdp in divisors(rest))
 
 
-def _layouts(shape: Architecture, batch: int, devices: int, pinned: Flat) -> Iterator[Layout]:
+def _layouts(shape: Architecture, batch: int, platform: str, devices: int, pinned: Flat) -> Iterator[Layout]:
     for mesh in _meshes(devices, shape.experts, pinned.get("mesh")):
         options: dict[str, list] = {
             "recompute": ["none", "selective", "full"],
@@ -74,6 +106,7 @@ def _layouts(shape: Architecture, batch: int, devices: int, pinned: Flat) -> Ite
             # It moves the same bytes and holds fewer, so it is on wherever it can be.
             "sequence": [mesh.tensor > 1 and shape.context % mesh.tensor == 0],
             "interleave": [1, 2, 4] if mesh.pipe > 1 else [1],
+            "unroll": [None],  # it is never searched, but may be pinned
         }
         asked = {name: pinned[f"parallel.{name}"] for name in options if f"parallel.{name}" in pinned}
         needs = {"fsdp": "zero" in asked, "tensor": asked.get("sequence"), "pipe": asked.get("interleave", 1) > 1}
@@ -85,6 +118,6 @@ def _layouts(shape: Architecture, batch: int, devices: int, pinned: Flat) -> Ite
         for micro, *chosen in itertools.product(micros, *options.values()):
             parallel = ParallelSettings(**dict(zip(options, chosen, strict=True)))
             try:
-                yield resolve_layout(mesh, BatchSettings(size=batch, micro=micro, **split), parallel, shape)
+                yield resolve_layout(mesh, BatchSettings(size=batch, micro=micro, **split), parallel, shape, platform)
             except InputError:
                 continue

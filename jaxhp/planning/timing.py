@@ -6,20 +6,21 @@ from collections import Counter
 import jax.numpy as jnp
 
 from jaxhp.config.architecture import Architecture
-from jaxhp.config.chips import BETWEEN_HOSTS, Chip
+from jaxhp.config.chips import BETWEEN_HOSTS, HOST_GPUS, Chip
 from jaxhp.config.layout import AXES, Layout
 from jaxhp.planning.counts import Counts
-from jaxhp.planning.memory import Share
+from jaxhp.training.memory import Share
 
 EFFICIENCY = 0.6  # of the peak, in large products
 FLOAT32_SLOWDOWN = 8
-HOST_GPUS = 8
 
 
-def estimate_seconds(counts: Counts, layout: Layout, share: Share, chip: Chip, compute: str) -> float:
-    """Products, then each microbatch's pass over the weights and gradient sums, then collectives, with no overlap."""
+def estimate_seconds(
+    counts: Counts, shape: Architecture, layout: Layout, share: Share, chip: Chip, compute: str
+) -> float:
+    """Products, then the work that waits on memory, then collectives, with no overlap."""
     seconds = counts.flops / (EFFICIENCY * chip.flops) * (FLOAT32_SLOWDOWN if compute == "float32" else 1)
-    seconds += layout.accumulation * share.whole * (8 + 2 * jnp.dtype(compute).itemsize) / chip.memory_rate
+    seconds += _bytes_outside_products(shape, layout, share, jnp.dtype(compute).itemsize) / chip.memory_rate
     sizes = layout.mesh.sizes
     for (kind, axes), size in counts.traffic.items():
         members = math.prod(sizes[axis] for axis in axes)
@@ -28,6 +29,21 @@ def estimate_seconds(counts: Counts, layout: Layout, share: Share, chip: Chip, c
         slow = chip.platform == "gpu" and span > HOST_GPUS
         seconds += sent / (min(BETWEEN_HOSTS, chip.link_rate) if slow else chip.link_rate)
     return seconds
+
+
+def _bytes_outside_products(shape: Architecture, layout: Layout, share: Share, size: int) -> float:
+    """The numbers of passes over each array are those of a step compiled for an H100."""
+    mesh, tokens = layout.mesh, layout.micro * shape.context
+    routed = shape.experts_per_token * shape.capacity_factor if shape.experts else 1
+    # Entries for one token in one layer: norms and residuals, then the activation function.
+    stream = 26 * shape.width / (mesh.tensor if layout.sequence else 1)
+    hidden = (8 if shape.family == "llama" else 5) * routed * shape.mlp_width / mesh.tensor
+    layer = (stream + hidden) * (1 if layout.recompute == "none" else 1.4)
+    logits = 4 * share.table / shape.width
+    ticks = layout.interleave * layout.accumulation + mesh.pipe - 1
+    activations = tokens * size * (layer * share.layers * ticks + logits * layout.accumulation)
+    weights_and_sums = layout.accumulation * share.whole * (2 * size + 8)
+    return activations + weights_and_sums
 
 
 def approximate_counts(shape: Architecture, layout: Layout, share: Share, compute: str) -> Counts:

@@ -10,13 +10,14 @@ from jax.experimental import topologies
 
 from jaxhp.config.chips import Target
 from jaxhp.config.recipe import Recipe
-from jaxhp.errors import InputError, RunError
+from jaxhp.errors import InputError, RunError, first_line
+from jaxhp.model.kernels import expected_kernel
 from jaxhp.parallel.devices import make_mesh
 from jaxhp.training.program import Program
 
 
-def compile_for_tpu(recipe: Recipe, target: Target) -> dict[str, Any]:
-    """The compiler's peak memory on one device, or why the step does not fit."""
+def compile_for_tpu(recipe: Recipe, target: Target) -> tuple[dict[str, Any], str | None]:
+    """The compiler's peak memory on one device and the program's text, or why the step does not fit."""
     if not target.topology or target.devices != recipe.layout.mesh.devices:
         raise InputError(
             f"--compile needs a TPU topology of the mesh's {recipe.layout.mesh.devices} devices as its --target, "
@@ -31,13 +32,15 @@ def compile_for_tpu(recipe: Recipe, target: Target) -> dict[str, Any]:
     try:
         devices = topologies.get_topology_desc(f"{target.chip.name}:{target.topology}", platform="tpu").devices
     except (RuntimeError, ValueError) as error:
-        raise InputError(f"the TPU compiler does not know that target ({str(error).splitlines()[0]}).") from None
-    program = Program(recipe, make_mesh(recipe.layout.mesh, devices))
+        raise InputError(f"the TPU compiler does not know that target ({first_line(error)}).") from None
+    kernel = expected_kernel(recipe.architecture, recipe.compute, "tpu")
+    program = Program(recipe, make_mesh(recipe.layout.mesh, devices), kernel=kernel)
     try:
         compiled = program.step.lower(program.abstract_state(), *program.abstract_batch()).compile()
     except jax.errors.JaxRuntimeError as error:
         cause = re.sub(r"\s+", " ", str(error).split("\n\n")[0])[:300]
         if "RESOURCE_EXHAUSTED" not in cause:
             raise RunError(f"the TPU compiler failed: {cause}") from None
-        return {"fits": False, "compiler_error": cause}
-    return {"fits": True, "compiled_peak_bytes": compiled.memory_analysis().peak_memory_in_bytes}
+        return {"fits": False, "compiler_error": cause}, None
+    peak = compiled.memory_analysis().peak_memory_in_bytes
+    return {"fits": True, "compiled_peak_bytes": peak, "attention": kernel.name}, compiled.as_text()

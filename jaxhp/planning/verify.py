@@ -12,7 +12,6 @@ import optax
 from jaxhp.config.layout import Layout, MeshShape
 from jaxhp.config.recipe import Recipe
 from jaxhp.parallel.devices import make_mesh
-from jaxhp.parallel.partition import MAX_UNROLLED
 from jaxhp.training.program import Program
 from jaxhp.training.step import State
 
@@ -39,14 +38,15 @@ class Difference:
 def narrowed(recipe: Recipe) -> Recipe:
     """In float32 with dropout. If the model is too big, a small one that splits over the mesh as it does."""
     shape, mesh = recipe.architecture, recipe.layout.mesh
-    shape = replace(shape, dropout=shape.dropout or DROPOUT)
+    shape = replace(shape, dropout=shape.dropout or DROPOUT, attention_dropout=shape.attention_dropout or DROPOUT)
     weights = 4 * (shape.layers * shape.layer_flops()[0] / 2 * max(shape.experts, 1) + shape.vocab * shape.width)
     memory, flops = BUDGETS[recipe.platform]
     if weights * (mesh.replicas + 4) > memory or shape.token_flops() * recipe.layout.batch * shape.context > flops:
         group, chunks = min(shape.heads // shape.kv_heads, 2), mesh.pipe * recipe.layout.interleave
         kv_heads = mesh.tensor * (2 if mesh.tensor == 1 else 1)
         width = math.lcm(4 * kv_heads * group, mesh.fsdp, 32)
-        depth = 2 if shape.layers <= MAX_UNROLLED * chunks else MAX_UNROLLED + 1  # a scanned chunk stays scanned
+        unroll = recipe.layout.unroll
+        depth = 2 if shape.layers <= unroll * chunks else unroll + 1  # a scanned chunk stays scanned
         context = math.lcm(16, mesh.tensor)
         shape = replace(
             shape,

@@ -67,6 +67,11 @@ def dtype_policy(
     return {node.path: rules[id(node.value)] for node in nodes if isinstance(node.value, nnx.Param)}
 
 
+def layer_rule(model: nnx.Module, layer: nnx.Module, level: str, dtype: DTypeLike, keep_fp32: Any) -> Rule:
+    """The rule for one of the model's layers itself, such as one that has no parameter."""
+    return node_rules(list(walk(model)), dtype, level, keep_fp32, ())[id(layer)]
+
+
 def node_rules(nodes: list[Node], dtype: DTypeLike, level: str, keep_fp32: Any, allow_half: Any) -> dict[int, Rule]:
     """The rule for each module and variable, by `id`. Where paths to a shared one disagree, float32 wins."""
     name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name

@@ -15,7 +15,7 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxhp.errors import RunError
+from jaxhp.errors import RunError, first_line
 from jaxhp.model import noise
 from jaxhp.parallel import cluster
 from jaxhp.parallel.reshard import Resharder
@@ -117,7 +117,7 @@ class Checkpointer:
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise  # not the checkpoint's fault
         except Exception as error:  # Orbax raises bare Exceptions
-            problem = _first_line(error)
+            problem = _root_cause(error)
         for found in filter(None, cluster.exchange(problem)):
             if re.search(_NOT_DAMAGE, found):
                 raise RunError(f"cannot read {path} ({found}). It may well be intact: mend that, and try again.")
@@ -154,10 +154,10 @@ def _failing_the_run(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise RunError(f"cannot save {path} ({_first_line(error)}). Older checkpoints are intact.") from None
+        raise RunError(f"cannot save {path} ({_root_cause(error)}). Older checkpoints are intact.") from None
 
 
-def _first_line(error: BaseException) -> str:
+def _root_cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    return f"{error}".strip().split("\n")[0].split(" [")[0][:300] or type(error).__name__
+    return first_line(error).split(" [")[0]

@@ -16,12 +16,13 @@ from jaxhp.config.recipe import Recipe
 from jaxhp.data.corpus import Batch
 from jaxhp.model.gpt import GPT
 from jaxhp.model.initialize import initial_weights
-from jaxhp.model.kernels import choose_kernel
+from jaxhp.model.kernels import Kernel, choose_kernel
 from jaxhp.model.layers import declarations
 from jaxhp.parallel import cluster
+from jaxhp.parallel.flags import compiler_options
 from jaxhp.parallel.partition import Partition
 from jaxhp.precision.loss_scale import LossScale
-from jaxhp.precision.policy import dtype_policy
+from jaxhp.precision.policy import dtype_policy, layer_rule
 from jaxhp.training import step
 from jaxhp.training.shards import Arrays, ShardedGPT
 from jaxhp.training.step import Report, State
@@ -37,7 +38,9 @@ class Program:
       loss: `(params, tokens, live) ->` the summed loss, without dropout, and the live targets.
     """
 
-    def __init__(self, recipe: Recipe, mesh: Mesh | AbstractMesh, watching: bool = False) -> None:
+    def __init__(
+        self, recipe: Recipe, mesh: Mesh | AbstractMesh, watching: bool = False, kernel: Kernel | None = None
+    ) -> None:
         self.recipe, self.mesh = recipe, mesh
         precision, gpt = recipe.config.precision, GPT(recipe.architecture)
         # Rules may give the layers of a slot a branch each. On CPU such slots must not run side by side (`ordering`).
@@ -48,10 +51,13 @@ class Program:
         self.first_scale = LossScale.create(
             recipe.scale_mode, **precision.loss_scale.model_dump(exclude={"mode", "max_skips"})
         )
-        device = mesh.local_devices[0] if recipe.platform == "gpu" and isinstance(mesh, Mesh) else None
-        self.kernel = choose_kernel(recipe.architecture, recipe.compute, recipe.platform, device)
+        if kernel is None:
+            assert isinstance(mesh, Mesh), "with no device to try a kernel on, one must be given"
+            kernel = choose_kernel(recipe.architecture, recipe.compute, recipe.platform, mesh.local_devices[0])
+        self.kernel = kernel
+        logits = layer_rule(gpt, gpt.output, precision.level, recipe.compute, precision.keep_fp32).compute
         self.model = model = ShardedGPT(
-            recipe.architecture, self.partition, self.policy, self.kernel.name, watching, on_cpu
+            recipe.architecture, self.partition, self.policy, logits, self.kernel.name, watching, on_cpu
         )
         gradients = partial(step.gradients, model)
         update = partial(step.update, model, recipe.config.optimizer, recipe.schedule)
@@ -111,4 +117,5 @@ class Program:
 
     def _compile(self, function: Callable, inputs: tuple, outputs: Any, **options: Any) -> Any:
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=inputs, out_specs=outputs)
+        options["compiler_options"] = compiler_options(self.recipe.platform)
         return jax.jit(mapped, in_shardings=self.shardings(inputs), out_shardings=self.shardings(outputs), **options)

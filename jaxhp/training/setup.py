@@ -8,14 +8,14 @@ from jax.sharding import Mesh
 
 from jaxhp.config import origin, resume
 from jaxhp.config.flat import Flat, build
-from jaxhp.config.layout import parse_mesh
+from jaxhp.config.layout import MeshShape, parse_mesh
 from jaxhp.config.recipe import Recipe, resolve
 from jaxhp.config.settings import Config
 from jaxhp.data.corpus import Batch, Corpus
 from jaxhp.data.sources import choose_tokenizer, open_corpus
 from jaxhp.data.tokenizer import Tokenizer, load_tokenizer
 from jaxhp.errors import InputError
-from jaxhp.parallel.devices import find_devices, make_mesh
+from jaxhp.parallel.devices import device_memory, find_devices, make_mesh
 from jaxhp.paths import absolute
 from jaxhp.terminal import warn
 from jaxhp.training.model_source import ModelSource, find_model
@@ -31,6 +31,15 @@ class Layered:
     directory: RunDirectory | None  # None until a run with no --out gets one
     stored: Flat  # the settings of the run in it; empty for a new one
     source: ModelSource | None  # of `init` or `fork`, unless there is a checkpoint to resume
+
+    def recipe(self, mesh: MeshShape, platform: str, vocab: int | None, capacity: float | None) -> Recipe:
+        """For devices with `capacity` bytes each, if that is known."""
+        recipe = resolve(self.config, mesh, platform, vocab, self.inherited)
+        if capacity is None:
+            return recipe
+        from jaxhp.training.microbatch import fit_microbatch  # it loads Flax, which a refusal should not wait for
+
+        return fit_microbatch(recipe, capacity, self.inherited)
 
 
 @dataclass(frozen=True)
@@ -59,7 +68,8 @@ def set_up(given: Flat) -> Job:
     devices = find_devices(config.platform, shape, config.distributed.local_devices)
     shape = shape.filled(len(devices))
     tokenizer = find_tokenizer(layered)
-    recipe = resolve(config, shape, devices[0].platform, tokenizer.vocab if tokenizer else None, layered.inherited)
+    platform = devices[0].platform
+    recipe = layered.recipe(shape, platform, tokenizer.vocab if tokenizer else None, device_memory(platform))
     corpus = open_corpus(recipe.config.data, tokenizer, recipe.architecture.context, recipe.architecture.vocab)
     mesh, idle = make_mesh(shape, devices), len(devices) - shape.devices
     return Job(recipe, mesh, idle, tokenizer, corpus, layered.directory, layered.stored, layered.source)

@@ -1,6 +1,6 @@
 """One device's part in finding the gradient: everything between the float32 masters and the finite check."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxhp.config.architecture import Architecture
+from jaxhp.model.logits import loss_chunks
 from jaxhp.model.stages import GPTStages, Statistics, Weights
-from jaxhp.model.vocabulary import loss_chunks
 from jaxhp.parallel import collectives as c
 from jaxhp.parallel.accumulate import Accumulator
 from jaxhp.parallel.ordering import Order
@@ -20,7 +20,7 @@ from jaxhp.parallel.pipeline import Pipeline
 from jaxhp.parallel.schedule import PipelineSchedule
 from jaxhp.parallel.weights import Use, Weight, masters
 from jaxhp.precision.loss_scale import LossScale
-from jaxhp.precision.policy import Rule
+from jaxhp.precision.policy import FLOAT32, Rule
 
 Arrays = dict[str, Array]
 
@@ -32,6 +32,7 @@ class ShardedGPT:
     shape: Architecture
     partition: Partition
     policy: dict[str, Rule]
+    logits: np.dtype
     attention: str
     watching: bool
     on_cpu: bool
@@ -63,8 +64,8 @@ class ShardedGPT:
         return self._pipeline(weights, tokens, live, key).gradients(scale.factor, self.accumulator.init(like), add)
 
     def loss(self, params: Arrays, tokens: Array, live: Array) -> tuple[Array, ...]:
-        """The loss without dropout and the live targets, each summed over the global batch."""
-        loss, _ = self._pipeline(self.cast(params), tokens, live, None).losses()
+        """The loss without dropout, from float32 logits, and the live targets; each summed over the global batch."""
+        loss, _ = replace(self, logits=FLOAT32)._pipeline(self.cast(params), tokens, live, None).losses()
         return tuple(c.psum(jnp.stack([loss, live.sum()]), c.REPLICAS))
 
     def by_layer(self, statistics: Statistics) -> Statistics:
@@ -116,7 +117,15 @@ class ShardedGPT:
         order, mesh = Order(self._ordered), layout.mesh
         order.done([weight.value for weight in weights.values()])  # ZeRO 1 and 2 have gathered them
         stages = GPTStages(
-            self.shape, partition, self.policy, order.next(tokens), live, key, self.attention, self.watching
+            self.shape,
+            partition,
+            self.policy,
+            order.next(tokens),
+            live,
+            key,
+            self.attention,
+            self.watching,
+            self.logits,
         )
         schedule = PipelineSchedule(mesh.pipe, layout.accumulation, layout.interleave)
         return Pipeline(
@@ -128,5 +137,6 @@ class ShardedGPT:
         """Whether a tick has a branch or a loop with collectives inside, on a runtime that needs help with them."""
         layout, mesh = self.partition.layout, self.partition.layout.mesh
         rows = self.partition.stored["tokens.embedding"].shape[0] // (mesh.pipe * mesh.tensor)
-        nested = mesh.pipe > 1 or self.partition.repeats > 1 or loss_chunks(layout.micro * self.shape.context, rows) > 1
+        chunks = loss_chunks(layout.micro * self.shape.context, rows, self.shape.width)
+        nested = mesh.pipe > 1 or self.partition.repeats > 1 or chunks > 1
         return self.on_cpu and nested and mesh.devices > mesh.data

@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxhp.model import blockwise, kernels, noise, vocabulary
+from jaxhp.model import blockwise, kernels, logits, noise
 from jaxhp.training.program import Program
 from tests import compiled, tiny
 
 
 def both_ways(function, q, k, v, dy):
     y, pullback = jax.vjp(function, q, k, v)
-    return jnp.stack([y, *pullback(dy)])
+    return jnp.concatenate([y, *pullback(dy)], 2)
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
@@ -32,9 +32,9 @@ def test_tiles_give_whole_attention_with_the_same_dropout(rate, monkeypatch):
 def test_tiles_and_chunks_on_a_mesh_match_one_device_without_them(monkeypatch):
     expected_loss, expected = tiny.loss_and_gradients(tiny.program())
     monkeypatch.setattr(blockwise, "TILE", 6)
-    monkeypatch.setattr(vocabulary, "CHUNK_LOGITS", 200)
+    monkeypatch.setattr(logits, "MOST_CHUNK_LOGITS", 200)
     cached = tiny.program("fsdp=2,pipe=2,tensor=2")
-    assert vocabulary.loss_chunks(cached.recipe.layout.micro * 16, 17) == 3
+    assert logits.loss_chunks(cached.recipe.layout.micro * 16, 17, 32) == 4
     loss, gradients = tiny.loss_and_gradients(Program(cached.recipe, cached.mesh))
     np.testing.assert_allclose(loss, expected_loss, rtol=1e-5)
     tiny.assert_same_gradients(gradients, expected)
@@ -53,17 +53,19 @@ def test_memory_is_linear_in_the_context_and_holds_no_whole_logits():
 
 @pytest.mark.slow
 def test_splash_matches_the_blockwise_form_in_the_interpreter():
-    inputs = np.random.default_rng(0).standard_normal((4, 2, 2, 384, 64), np.float32)
+    rng = np.random.default_rng(0)
+    inputs = [rng.standard_normal((2, 384, heads, 64), np.float32) for heads in (4, 2, 2, 4)]  # with grouped keys
     mesh, spec = tiny.program("2x1x1").mesh, jax.P("data")
     on_mesh = jax.shard_map(
         partial(both_ways, partial(kernels.splash, interpret=True)),
         mesh=mesh,
         in_specs=spec,
-        out_specs=jax.P(None, "data"),
+        out_specs=spec,
     )
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         found = jax.jit(on_mesh)(*inputs)
-    np.testing.assert_allclose(found, both_ways(partial(blockwise.attend, keys=None, rate=0), *inputs), atol=2e-5)
+    expected = both_ways(partial(kernels.attend, "blockwise", keys=None, rate=0), *inputs)
+    np.testing.assert_allclose(found, expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +74,9 @@ def test_splash_matches_the_blockwise_form_in_the_interpreter():
         ("cpu", "float16", {}, "blockwise", ""),
         ("tpu", "bfloat16", {}, "splash", ""),
         ("tpu", "bfloat16", {"model__dropout": 0.1}, "blockwise", "dropout"),
+        ("tpu", "bfloat16", {"model__dropout": 0.1, "model__attention_dropout": 0.0}, "splash", ""),
+        ("gpu", "bfloat16", {"model__attention_dropout": 0.1}, "blockwise", "attention-dropout 0"),
+        ("gpu", "bfloat16", {"model__heads": 8}, "blockwise", "multiple of 8"),
         ("tpu", "bfloat16", {"model__context": 100}, "blockwise", "128"),
         ("gpu", "float32", {}, "blockwise", "float32"),
         ("gpu", "float16", {}, "blockwise", "cuDNN's kernel is unavailable"),  # tried on a CPU

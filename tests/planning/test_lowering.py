@@ -9,6 +9,7 @@ from dataclasses import replace
 import jax
 import pytest
 
+from jaxhp.model.kernels import expected_kernel
 from jaxhp.planning.plan import abstract_program
 from tests import runs, tiny
 
@@ -25,7 +26,10 @@ from tests import runs, tiny
 )
 def test_the_step_lowers(platform, compute, mesh, settings):
     recipe = tiny.recipe(mesh, precision__compute=compute, model__dropout=0.0, model__context=384, **settings)
-    program = abstract_program(replace(recipe, platform="gpu" if platform == "cuda" else platform))
+    recipe = replace(recipe, platform="gpu" if platform == "cuda" else platform)
+    # cuDNN's call is lowered only with the GPU compiler, as in test_gpu_compiler.py.
+    kernel = expected_kernel(recipe.architecture, compute, "tpu").name if platform == "tpu" else "blockwise"
+    program = abstract_program(recipe, kernel)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):  # as Pallas's kernel needs
         traced = program.step.trace(program.abstract_state(), *program.abstract_batch())
         text = traced.lower(lowering_platforms=(platform,)).as_text()

@@ -9,9 +9,9 @@ import pytest
 from jaxhp.cli import main
 from jaxhp.config.chips import CHIPS, peak_flops
 from jaxhp.planning.counts import count_step
-from jaxhp.planning.memory import Share, estimate_memory
 from jaxhp.planning.plan import abstract_program, plan
 from jaxhp.planning.timing import approximate_counts
+from jaxhp.training.memory import Share, estimate_memory
 from tests import compiled, tiny
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -108,7 +108,9 @@ def test_a_search_prints_a_command_for_its_best_layout(planned, name):
         ("--target H100:2x4", "only a TPU takes a topology"),
         ("--target v5e:2x2 --mesh 2x2x2", "the target has 4"),
         ("--devices 7", "no layout of 7 devices"),
-        ("--compile", "needs a TPU topology"),
+        ("--compile --target v5e", "needs a TPU topology"),
+        ("--compile --target V100", "knows the GPUs A100, H100, H200, B200"),
+        ("--hlo no/such/folder/step.hlo", "a folder that can be written"),
     ],
 )
 def test_bad_input(refusal, words, message):

@@ -51,4 +51,4 @@ def test_a_big_model_is_narrowed_and_still_fits_its_layout(name):
     recipe = resolve(config, parse_mesh(config.mesh), "cpu", None)
     small = narrowed(recipe)
     assert small.architecture.width <= 64 and small.architecture.dropout > 0 and small.compute == "float32"
-    assert resolve_layout(recipe.layout.mesh, config.batch, config.parallel, small.architecture) == recipe.layout
+    assert resolve_layout(recipe.layout.mesh, config.batch, config.parallel, small.architecture, "cpu") == recipe.layout

@@ -1,5 +1,6 @@
 import collections
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -7,9 +8,11 @@ import numpy as np
 import pytest
 
 from jaxhp.cli import main
-from jaxhp.model.layers import LayerNorm, bind
-from jaxhp.model.vocabulary import TokenEmbedding
+from jaxhp.model.layers import bind
+from jaxhp.model.logits import Logits
+from jaxhp.model.norms import LayerNorm
 from jaxhp.parallel.tensor import Stream
+from jaxhp.parallel.weights import Weight, product
 from jaxhp.training import program as program_module
 from tests import runs, tiny, traced
 
@@ -79,14 +82,34 @@ def test_a_norm_takes_float16_activations_near_300():
     np.testing.assert_allclose(norm(jnp.asarray(x)), expected, atol=1e-4)
 
 
-def test_the_loss_takes_large_bfloat16_logits():
+@pytest.mark.parametrize("stored", ["float32", "bfloat16"])
+def test_the_loss_takes_large_logits_and_its_softmax_is_float32(stored):
     rng = np.random.default_rng(0)
     table, x = (jnp.asarray(20 * rng.standard_normal(shape), jnp.bfloat16) for shape in [(9, 16), (1, 9, 16)])
-    layer = bind(TokenEmbedding(9, 16), {"embedding": table})
-    losses = jax.vmap(lambda live: layer.cross_entropy(x, jnp.arange(9)[None], live[None], Stream()))(jnp.eye(9))
+    layer = Logits(9)
+    layer.dtype = jnp.dtype(stored)
+
+    def loss(live):
+        return layer.cross_entropy(x, Weight.plain(table), jnp.arange(9)[None], live[None], Stream())
+
     logits = np.asarray(x[0], np.float64) @ np.asarray(table, np.float64).T
+    logits = logits.astype(layer.dtype).astype(np.float64)
     assert logits.max() > 1000
-    np.testing.assert_allclose(losses, np.logaddexp.reduce(logits, -1) - logits.diagonal(), rtol=1e-5, atol=1e-3)
+    expected = np.logaddexp.reduce(logits, -1) - logits.diagonal()
+    np.testing.assert_allclose(jax.vmap(loss)(jnp.eye(9)), expected, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize(("rules", "dtype"), [({}, "float16"), ({"precision__keep_fp32": "Logits"}, "float32")])
+def test_logits_are_half_precision_unless_a_rule_keeps_them(rules, dtype):
+    program = tiny.program(precision__compute="float16", **rules)
+    text = program.gradients.lower(program.abstract_state(), *program.abstract_batch()).as_text()
+    assert set(re.findall(r"dot_general.*x32xf16>\) -> tensor<256x65x(f\d+)>", text)) == {dtype.replace("loat", "")}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_product_that_returns_half_precision_sums_in_float32(dtype):
+    ones = jnp.ones((8, 8192), dtype)  # a running sum in either dtype stops growing long before 8,192
+    np.testing.assert_array_equal(np.float32(product("ti,oi->to", ones, ones, ones.dtype)), 8192)
 
 
 def test_a_rule_that_matches_nothing_lists_near_paths(tmp_path, text, refusal):

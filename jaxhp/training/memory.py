@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jaxhp.config.architecture import Architecture
 from jaxhp.config.layout import Layout
 from jaxhp.model.blockwise import TILE
-from jaxhp.model.vocabulary import loss_chunks
+from jaxhp.model.kernels import expected_kernel
+from jaxhp.model.logits import loss_chunks
 from jaxhp.parallel.partition import Partition
-
-USABLE = 0.9  # of a chip's memory; the runtime and fragmentation take the rest
 
 
 @dataclass(frozen=True)
@@ -55,27 +54,37 @@ def estimate_memory(shape: Architecture, layout: Layout, share: Share, compute: 
         "moments": 8 * share.owned,
         "weights": copy + (size * max(share.layer, share.table) if zero == 3 else 0),
         "gradients": sums + fresh + 4 * (max(share.layer, share.table) if zero > 1 else share.table),
-        "activations": round(_activations(shape, layout, share, size, platform)),
+        "activations": round(_activations(shape, layout, share, compute, platform)),
     }
     return kinds | {"total": sum(kinds.values())}
 
 
-def _activations(shape: Architecture, layout: Layout, share: Share, size: int, platform: str) -> float:
-    mesh, tokens = layout.mesh, layout.micro * shape.context
+def _activations(shape: Architecture, layout: Layout, share: Share, compute: str, platform: str) -> float:
+    mesh, size, tokens = layout.mesh, jnp.dtype(compute).itemsize, layout.micro * shape.context
     # Bytes for one token in one layer.
     stream = size * shape.width / (mesh.tensor if layout.sequence else 1)
     heads = size * shape.width / mesh.tensor
     routed = shape.experts_per_token * shape.capacity_factor if shape.experts else 1
     hidden = size * routed * shape.mlp_width / mesh.tensor
     inward = 2 if shape.family == "llama" else 1
-    scores = (4 + size) * shape.heads * shape.context / mesh.tensor if shape.context <= TILE else 0
     dense_inputs = size * shape.width * (1 + routed * (2 if shape.experts else 1))
-    padded = heads * (-(-shape.head_width // 128) * 128 / shape.head_width if platform == "tpu" else 1)
-    everything = 2 * stream + dense_inputs + heads + 4 * padded + (inward + 1) * hidden + scores
+    kernel = expected_kernel(shape, compute, platform).name
+    # The output layer's input is the kernel's result, which takes room of its own once it is transposed or stacked.
+    attended = 0 if kernel == "cudnn" and mesh.pipe == 1 and not share.scanned else heads
+    attention = _kept_by_attention(shape, kernel, size, platform) / mesh.tensor + attended
+    everything = 2 * stream + dense_inputs + attention + (inward + 1) * hidden
     products = 2 * stream + heads * (1 + 2 * shape.kv_heads / shape.heads) + inward * hidden
     kept = {"none": everything, "selective": products, "full": stream}[layout.recompute]
 
     slots = 2 * layout.interleave * mesh.pipe if mesh.pipe > 1 else 1  # the ring, and the slot that is being read
     rows = share.table // shape.width
-    logits = (4 + size) * rows / loss_chunks(tokens, rows)
+    logits = 2 * size * rows / loss_chunks(tokens, rows, shape.width)  # and their gradient
     return tokens * (kept * share.layers * slots + max(everything, logits))
+
+
+def _kept_by_attention(shape: Architecture, kernel: str, size: int, platform: str) -> float:
+    """Bytes for one token: its query, key, value and result, and its scores where they are kept."""
+    kv_heads = shape.heads if kernel == "blockwise" else shape.kv_heads
+    channels = 128 * math.ceil(shape.head_width / 128) if platform == "tpu" else shape.head_width
+    scores = (4 + size) * shape.heads * shape.context if kernel == "blockwise" and shape.context <= TILE else 0
+    return size * channels * 2 * (shape.heads + kv_heads) + scores
