@@ -1,0 +1,165 @@
+"""Measures and tests jaxhp on one NVIDIA GPU, in under 8 minutes. Needs the cuda, dev and bench extras.
+
+The most valuable result comes first, and each is printed and saved as it comes.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmark import race
+from contenders import Case
+from whole_runs import reach, training
+
+from jaxhp.config.architecture import resolve_architecture
+from jaxhp.config.chips import peak_flops
+from jaxhp.config.flat import build
+
+ROOT = Path(__file__).parents[1]
+COMPUTE = "bfloat16"
+WARM_UP, TIMED = 4, 8  # steps of a whole run
+TEST_SECONDS = 150  # so that slow tests leave time for what follows them
+Figures = dict[str, Any]
+
+GPT2 = "--model.layers 12 --model.width 768 --model.heads 12 --model.context 1024 --model.vocab 50257"
+GPT3 = "--model.layers 24 --model.width 2048 --model.heads 16 --model.context 2048 --model.vocab 50257"
+TINY = "--model.layers 2 --model.width 16 --model.heads 2 --model.context 16 --model.vocab 257"
+# Each undoes one of jaxhp's choices, with settings or with XLA's flags.
+SWEEP = {
+    "defaults": ("", ""),
+    "Triton products": ("", "--xla_gpu_enable_triton_gemm=true"),
+    "microbatches of 8": ("--batch.micro 8", ""),
+    "scanned layers": ("--parallel.unroll 1", ""),
+    "float32 logits": ("--precision.keep-fp32 Logits", ""),
+    "merged products": ("", "--xla_gpu_dot_merger_threshold_mb=1024"),
+    "excess precision": ("", "--xla_allow_excess_precision=true"),
+    "dropout outside attention": ("--model.dropout 0.1 --model.attention-dropout 0", ""),
+    "dropout in attention too": ("--model.dropout 0.1", ""),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    platform: str
+    kind: str
+
+    @property
+    def rehearsing(self) -> bool:
+        return self.platform == "cpu"
+
+
+def against_pytorch(machine: Machine, batch: int) -> Figures:
+    """In turns, on the same weights and batch. The vocabulary is padded for both, as PyTorch's fastest trainers do."""
+    shape = (2, 16, 2, 16, batch, 257) if machine.rehearsing else (12, 768, 12, 1024, batch, 50304)
+    case = Case(*shape, dtype=COMPUTE, platform=machine.platform)
+    times = race({"jaxhp": ("ours", "", case), "PyTorch": ("pytorch", "compiled", case)}, rounds=5)
+    rates = {f"{name} tokens/s": round(case.batch * case.context / timed["median"]) for name, timed in times.items()}
+    return rates | {"jaxhp over PyTorch": round(times["PyTorch"]["median"] / times["jaxhp"]["median"], 3)}
+
+
+def gpu_tests(machine: Machine) -> Figures:
+    words = [sys.executable, "-m", "pytest", "-m", "gpu", "-n0", "-v", "--tb=short"]
+    if machine.rehearsing:
+        words.append("--collect-only")
+    status = subprocess.run(words, cwd=ROOT, timeout=TEST_SECONDS).returncode
+    if status:
+        return {"error": f"pytest exited with status {status}"}
+    return {"outcome": "collected" if machine.rehearsing else "passed"}
+
+
+def whole_run(machine: Machine, model: str, settings: str = "", xla_flags: str = "") -> Figures:
+    """The speed of `jaxhp train` itself, at a batch of 64."""
+    settings += f" {TINY if machine.rehearsing else model} --platform {machine.platform} --mesh 1x1x1"
+    settings += f" --batch.size 64 --precision.compute {COMPUTE} --steps 1000 --eval.every 1000"
+    xla_flags = f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}"
+    start = time.perf_counter()
+    with training(settings, XLA_FLAGS=xla_flags, XLA_PYTHON_CLIENT_PREALLOCATE="true") as (process, run):
+        start_up = reach(1, process, run) - start
+        reach(WARM_UP + TIMED, process, run)
+        lines, config = list(run.read_metrics())[: WARM_UP + TIMED], build(run.stored_settings())
+    rate = lines[0]["tokens"] / statistics.median(line["seconds"] for line in lines[WARM_UP:])
+    peak = peak_flops(machine.kind, COMPUTE)
+    return {
+        "tokens/s": round(rate),
+        "utilisation": peak and round(rate * resolve_architecture(config.model, None).token_flops() / peak, 3),
+        "microbatch": config.batch.micro,
+        "last loss": lines[-1]["loss"],
+        "seconds to step 1": round(start_up),
+    }
+
+
+def within(seconds: float, measure: Callable[[], Figures]) -> Figures:
+    """A failure becomes a result, so that the later parts still run."""
+    if seconds < 1:
+        return {"not run": "out of time"}
+
+    def interrupt(*_: object) -> None:
+        raise subprocess.TimeoutExpired("", seconds)
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.alarm(int(seconds))
+    try:
+        return measure()
+    except subprocess.TimeoutExpired:
+        return {"not run": "stopped, out of time"}
+    except EOFError:
+        return {"error": "a contender failed, as printed above. If it ran out of memory, lower --batch"}
+    except SystemExit as error:
+        return {"error": str(error)}
+    finally:
+        signal.alarm(0)
+        for contender in multiprocessing.active_children():
+            contender.kill()
+            contender.join()
+
+
+def device_kind(platform: str) -> str:
+    """Asked in another process, so that this one holds none of the GPU's memory."""
+    code = f"import jax; print(jax.devices({platform!r})[0].device_kind)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit("JAX finds no GPU. Install the cuda extra, or use --rehearse to try this script on CPU.")
+    return done.stdout.strip()
+
+
+def main() -> int:
+    names = ["124M", "tests", "1.3B", "sweep"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=names, help=f"of {', '.join(names)} [all]")
+    parser.add_argument("--json", type=Path, default=Path("gpu_check.json"), metavar="FILE", help="[gpu_check.json]")
+    parser.add_argument("--seconds", type=int, default=470, help="the time limit; what is left then is not run [470]")
+    parser.add_argument("--batch", type=int, default=32, help="sequences in the race with PyTorch [32, for 80 GB]")
+    parser.add_argument("--rehearse", action="store_true", help="on CPU with tiny models; the figures mean nothing")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(names):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    deadline, platform = time.monotonic() + arguments.seconds, "cpu" if arguments.rehearse else "gpu"
+    machine = Machine(platform, device_kind(platform))
+    measures: dict[str, Callable[[], Figures]] = {
+        "124M": partial(against_pytorch, machine, arguments.batch),
+        "tests": partial(gpu_tests, machine),
+        "1.3B": partial(whole_run, machine, GPT3),
+        **{f"sweep: {name}": partial(whole_run, machine, GPT2, *change) for name, change in SWEEP.items()},
+    }
+    results: dict[str, Figures] = {"device": {"kind": machine.kind}}
+    for name, measure in measures.items():
+        if name.partition(":")[0] in arguments.parts:
+            results[name] = within(deadline - time.monotonic(), measure)
+            print(f"{name}: {json.dumps(results[name])}", flush=True)
+            arguments.json.write_text(json.dumps(results, indent=2))
+    return int(any("error" in figures for figures in results.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
