@@ -27,8 +27,10 @@ def attend_whole(q: Array, k: Array, v: Array, keys: Array | None, rate: float, 
 
 def attend(q: Array, k: Array, v: Array, keys: Array | None, rate: float) -> Array:
     length = q.shape[2]
-    if length <= TILE:
+    if length <= TILE // 2:
         return attend_whole(q, k, v, keys, rate)
+    if length <= TILE:
+        return _attend_halves(q, k, v, keys, rate)
 
     def tiled(x: Array) -> Array:
         """`[tile, batch, head, position, ...]`. Padding lies in every real query's future."""
@@ -37,6 +39,14 @@ def attend(q: Array, k: Array, v: Array, keys: Array | None, rate: float) -> Arr
 
     y = _attend_tiles(rate, *jax.tree.map(tiled, (q, k, v, keys)))
     return jnp.moveaxis(y, 0, 2).reshape(*q.shape[:2], -1, q.shape[3])[:, :, :length]
+
+
+def _attend_halves(q: Array, k: Array, v: Array, keys: Array | None, rate: float) -> Array:
+    """The first half of the queries never sees the second half of the keys, which saves a quarter of the work."""
+    half = q.shape[2] // 2
+    early = jax.tree.map(lambda x: x[:, :, :half], (q, k, v, keys))
+    late_q, late_keys = jax.tree.map(lambda x: x[:, :, half:], (q, keys))
+    return jnp.concatenate([attend_whole(*early, rate), attend_whole(late_q, k, v, late_keys, rate, half)], 2)
 
 
 @jax.custom_vjp

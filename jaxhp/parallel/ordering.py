@@ -40,4 +40,5 @@ class Order:
 def _never(*scalars: Array) -> Array:
     """False, on every device alike, for a reason that XLA does not know: no square leaves 2 when divided by 4."""
     count = sum((scalar.astype(jnp.float32) > 0).astype(jnp.uint32) for scalar in scalars)
-    return jnp.asarray(count * count % 4 == 2)
+    # A reduction runs once. Without it XLA copies the whole sum into every kernel that waits, and compiles each copy.
+    return (jnp.stack([count, count + 1]) ** 2 % 4 == 2).any()

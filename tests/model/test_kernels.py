@@ -18,8 +18,9 @@ def both_ways(function, q, k, v, dy):
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.3])
-def test_tiles_give_whole_attention_with_the_same_dropout(rate, monkeypatch):
-    monkeypatch.setattr(blockwise, "TILE", 8)
+@pytest.mark.parametrize("tile", [8, 32], ids=["tiles", "halves"])
+def test_tiles_give_whole_attention_with_the_same_dropout(rate, tile, monkeypatch):
+    monkeypatch.setattr(blockwise, "TILE", tile)
     inputs = 2 * np.random.default_rng(0).standard_normal((4, 2, 3, 29, 4), np.float32)
     keys = noise.fold(1, np.arange(2 * 3 * 29).reshape(2, 3, 29)) if rate else None
     tiled, whole = (
