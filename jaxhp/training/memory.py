@@ -79,7 +79,9 @@ def _activations(shape: Architecture, layout: Layout, share: Share, compute: str
     slots = 2 * layout.interleave * mesh.pipe if mesh.pipe > 1 else 1  # the ring, and the slot that is being read
     rows = share.table // shape.width
     logits = 2 * size * rows / loss_chunks(tokens, rows, shape.width)  # and their gradient
-    return tokens * (kept * share.layers * slots + max(everything, logits))
+    # An unrolled layer is recomputed while the one after it is still finishing its weights' gradients.
+    working = everything * (1 if share.scanned or layout.recompute == "none" else 2)
+    return tokens * (kept * share.layers * slots + max(working, logits))
 
 
 def _kept_by_attention(shape: Architecture, kernel: str, size: int, platform: str) -> float:

@@ -51,3 +51,13 @@ def test_initial_weights_have_gpt2s_statistics_on_every_mesh():
             std = 0.02 / np.sqrt(2 * 4) if name.endswith(("out.kernel", "down.kernel")) else 0.02
             assert abs(weights.std() / std - 1) < 0.12 and abs(weights.mean()) < 0.2 * std, name
     assert len({weights.tobytes() for weights in whole.values() if weights.ndim > 1}) == 2 + 4 * 6
+
+
+@pytest.mark.parametrize(("dropout", "attention", "sites"), [(0.1, 0.0, {(0.1, 3)}), (0.0, 0.2, {(0.2, 4)})])
+def test_attention_drops_out_at_a_rate_of_its_own(monkeypatch, dropout, attention, sites):
+    """The stream has three dimensions, and attention's scores four."""
+    seen, drop = set(), noise.dropout
+    monkeypatch.setattr(noise, "dropout", lambda x, rate, keys: seen.add((rate, x.ndim)) or drop(x, rate, keys))
+    program = tiny.program(model__dropout=dropout, model__attention_dropout=attention)
+    jax.eval_shape(program.gradients, program.abstract_state(), *program.abstract_batch())
+    assert seen == sites

@@ -8,6 +8,7 @@ import pytest
 
 from jaxhp.cli import main
 from jaxhp.config.chips import CHIPS, peak_flops
+from jaxhp.config.layout import parse_mesh
 from jaxhp.planning.counts import count_step
 from jaxhp.planning.plan import abstract_program, plan
 from jaxhp.planning.timing import approximate_counts
@@ -99,6 +100,34 @@ def test_a_search_prints_a_command_for_its_best_layout(planned, name):
     assert seconds[0] < 1.02 * min(seconds) and {row["recompute"] for row in found["ranked"]} == {"full"}
     again = planned(*shlex.split(found["command"])[2:])
     assert again["fits"] and again == {key: found[key] for key in again}
+
+
+def test_a_search_shows_one_layout_of_each_kind_and_plain_data_parallelism_first_where_it_is_as_fast(planned):
+    found = planned(CONFIGS / "gpt2-124m.yaml", "--devices", 8)
+    meshes = [parse_mesh(row["mesh"]).sizes for row in found["ranked"]]
+    kinds = [tuple(axis for axis, size in sizes.items() if size > 1 and axis != "data") for sizes in meshes]
+    assert len(set(kinds)) == len(kinds) >= 6 and kinds[0] == ()
+    # ZeRO 1 is a little faster by the estimate and needs less memory, but is not simpler.
+    assert found["ranked"][1]["estimated_step_seconds"] <= found["ranked"][0]["estimated_step_seconds"] * 1.02
+    assert found["on_fewer_devices"] is None
+
+
+def test_a_search_says_when_fewer_devices_are_as_fast(planned, capsys):
+    words = ["--model.width", "256", "--batch.size", "16", "--devices", "64"]
+    found = planned(*words)
+    fewer = found["on_fewer_devices"]
+    assert fewer["devices"] < 64
+    assert fewer["estimated_step_seconds"] < 1.1 * found["ranked"][0]["estimated_step_seconds"]
+    assert main(["plan", *words]) == 0 and f"{fewer['devices']} x H100 would be about" in capsys.readouterr().out
+
+
+def test_speed_and_duration_follow_from_the_steps_time(planned):
+    found = planned(CONFIGS / "gpt2-124m.yaml", "--mesh", "8x1x1")
+    seconds, rate = found["estimated_step_seconds"], found["estimated_tokens_per_second"]
+    assert found["batch"]["micro"] == 64  # from the memory estimate
+    assert (rate * seconds, found["estimated_run_seconds"]) == pytest.approx((512 * 1024, 19073 * seconds))
+    flops_a_token = 6 * (12 * (12 * 768 + 1024) + 50257) * 768
+    assert found["estimated_utilisation"] == pytest.approx(rate * flops_a_token / (8 * 990e12), rel=0.01)
 
 
 @pytest.mark.parametrize(

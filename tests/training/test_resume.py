@@ -111,3 +111,10 @@ def test_a_checkpoint_passes_through_every_kind_of_layout(tmp_path, text):
         found = runs.train(tmp_path / "moved", text, f"{model} --stop-after {2 * number} --mesh {layout}")
     for key in ("loss", "grad_norm", "balance_loss", "dropped_tokens"):
         np.testing.assert_allclose(runs.column(found, key), runs.column(expected, key), rtol=1e-5, err_msg=key)
+
+
+def test_attention_dropout_is_part_of_the_run_though_the_run_did_not_set_it(tmp_path, text, refusal):
+    runs.train(tmp_path, text, "--model.dropout 0.1 --stop-after 1")
+    message = refusal(runs.arguments(tmp_path, text, "--model.attention-dropout 0"))
+    assert "model.attention_dropout is 0.0, but the run in --out has 0.1" in message
+    assert len(runs.train(tmp_path, text, "--model.attention-dropout 0.1 --stop-after 2")) == 2

@@ -1,0 +1,73 @@
+"""The step as XLA's GPU compiler builds it. Needs the cuda extra, or its plugin in JAXHP_CUDA_FOLDER."""
+
+import importlib.util
+import json
+import os
+from functools import cache
+
+import pytest
+
+from jaxhp.planning.hlo import Module
+from tests import runs
+
+FOLDER = os.environ.get("JAXHP_CUDA_FOLDER", "")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not FOLDER and not importlib.util.find_spec("jax_plugins"), reason="needs the cuda extra"),
+]
+
+MODEL = "--model.layers 4 --model.width 1024 --model.heads 8 --model.context 1024 --model.vocab 8001"
+BATCH = "--batch.micro 16 --batch.accumulation 4 --precision.compute bfloat16"
+LLAMA = "--model.family llama --model.kv-heads 2"
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    """Returns the plan's figures and the program."""
+
+    @cache
+    def run(settings):
+        hlo = tmp_path_factory.mktemp("hlo") / "step.hlo"
+        words = ["plan", *f"{MODEL} {BATCH} {settings}".split(), "--hlo", hlo, "--json"]
+        done = runs.in_new_process(words, env=os.environ | {"XLA_FLAGS": "", "PYTHONPATH": FOLDER})
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout), Module(hlo.read_text())
+
+    return run
+
+
+# Each limit is 2% above what was measured. Lower it when the step gets leaner.
+@pytest.mark.parametrize(
+    ("settings", "most_mb_a_token"),
+    [("", 1.23), (LLAMA, 1.17), ("--mesh fsdp=8", 1.19), ("--mesh 2x2x2", 3.34)],
+)
+def test_the_bytes_moved_do_not_grow_and_the_memory_is_as_estimated(compiled, settings, most_mb_a_token):
+    found, _ = compiled(settings)
+    assert found["attention"] == "cudnn" and found["moved_bytes"]["attention"] > 0
+    assert sum(found["moved_bytes"].values()) * found["devices"] / found["step_tokens"] / 1e6 < most_mb_a_token
+    assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.15)
+
+
+def test_zero_3_fetches_weights_and_scatters_gradients_beside_compute(compiled):
+    found, _ = compiled("--mesh fsdp=8")
+    shares = found["overlapped_share"]
+    # The first layer's weights have nothing before them, and its and the embedding's gradients nothing after.
+    assert shares["all-gather"] > 0.75 and shares["reduce-scatter"] > 1 / 3
+
+
+def test_recompute_saves_memory_though_the_layers_are_unrolled(compiled):
+    kept, recomputed = (compiled(f"--mesh fsdp=8{more}")[0] for more in ("", " --parallel.recompute full"))
+    assert recomputed["compiled_peak_bytes"] < 0.5 * kept["compiled_peak_bytes"]
+    assert recomputed["memory_bytes"]["total"] == pytest.approx(recomputed["compiled_peak_bytes"], rel=0.15)
+
+
+def test_no_product_sees_an_unpadded_vocabulary_or_float32_logits(compiled):
+    shapes = {kernel.instruction.shape for kernel in compiled("")[1].kernels()}
+    assert any(shape.startswith("(bf16[16384,8064]") for shape in shapes)
+    assert not any("8001" in shape or "f32[16384,8064]" in shape for shape in shapes)
+
+
+@pytest.mark.parametrize("target", ["A100", "B200"])
+def test_other_gpus_keep_cudnn_beside_the_other_dropouts(compiled, target):
+    found, _ = compiled(f"--target {target} --model.layers 1 --model.dropout 0.1 --model.attention-dropout 0")
+    assert found["fits"] and found["attention"] == "cudnn" and found["moved_bytes"]["attention"] > 0
