@@ -68,12 +68,12 @@ def compile_for_gpu(recipe: Recipe, chip: Chip) -> tuple[dict[str, Any], str]:
 
 
 def _overlapped_share(module: Module) -> dict[str, float]:
-    """For each kind of collective, the share of its bytes that is scheduled beside a product or attention."""
+    """For each kind of collective, the share of its bytes that is scheduled beside kernels."""
     total: Counter[str] = Counter()
     overlapped: Counter[str] = Counter()
     for collective in module.collectives():
         total[collective.kind] += collective.bytes * collective.calls
-        if collective.beside:
+        if collective.overlapped:
             overlapped[collective.kind] += collective.bytes * collective.calls
     return {kind: overlapped[kind] / size for kind, size in total.items()}
 

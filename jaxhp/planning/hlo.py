@@ -54,7 +54,12 @@ class Collective:
     kind: str
     bytes: int  # of the whole array that one call works on
     calls: int  # in a step
-    beside: tuple[Kernel, ...]  # the products and attention kernels that are launched between its start and its end
+    beside: tuple[Kernel, ...]  # launched between its start and its end
+
+    @property
+    def overlapped(self) -> bool:
+        """Whether real work runs beside it, and not only some tiny kernel."""
+        return sum(kernel.bytes for kernel in self.beside) >= self.bytes
 
 
 class Module:
@@ -98,7 +103,7 @@ class Module:
                 elif instruction.operation in COLLECTIVES:  # it blocks
                     size = max(instruction.bytes, _operand_bytes(instruction, computation))
                     yield Collective(instruction, instruction.operation, size, runs, ())
-                elif (kernel := self._kernel(instruction, computation, runs)) and kernel.kind != "other":
+                elif kernel := self._kernel(instruction, computation, runs):
                     for kernels in in_flight.values():
                         kernels.append(kernel)
 
