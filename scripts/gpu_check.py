@@ -11,6 +11,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,8 +26,10 @@ from whole_runs import reach, training
 from jaxhp.config.architecture import resolve_architecture
 from jaxhp.config.chips import peak_flops
 from jaxhp.config.flat import build
+from jaxhp.errors import first_line
 
 ROOT = Path(__file__).parents[1]
+PARTS = ["124M", "tests", "1.3B", "sweep"]
 COMPUTE = "bfloat16"
 WARM_UP, TIMED = 4, 8  # steps of a whole run
 TEST_SECONDS = 150  # so that slow tests leave time for what follows them
@@ -35,17 +38,17 @@ Figures = dict[str, Any]
 GPT2 = "--model.layers 12 --model.width 768 --model.heads 12 --model.context 1024 --model.vocab 50257"
 GPT3 = "--model.layers 24 --model.width 2048 --model.heads 16 --model.context 2048 --model.vocab 50257"
 TINY = "--model.layers 2 --model.width 16 --model.heads 2 --model.context 16 --model.vocab 257"
-# Each undoes one of jaxhp's choices, with settings or with XLA's flags.
+# Each makes one change, with settings or with XLA's flags.
 SWEEP = {
     "defaults": ("", ""),
-    "Triton products": ("", "--xla_gpu_enable_triton_gemm=true"),
-    "microbatches of 8": ("--batch.micro 8", ""),
-    "scanned layers": ("--parallel.unroll 1", ""),
-    "float32 logits": ("--precision.keep-fp32 Logits", ""),
-    "merged products": ("", "--xla_gpu_dot_merger_threshold_mb=1024"),
-    "excess precision": ("", "--xla_allow_excess_precision=true"),
-    "dropout outside attention": ("--model.dropout 0.1 --model.attention-dropout 0", ""),
-    "dropout in attention too": ("--model.dropout 0.1", ""),
+    "triton": ("", "--xla_gpu_enable_triton_gemm=true"),
+    "micro-8": ("--batch.micro 8", ""),
+    "scan": ("--parallel.unroll 1", ""),
+    "float32-logits": ("--precision.keep-fp32 Logits", ""),
+    "merged-products": ("", "--xla_gpu_dot_merger_threshold_mb=1024"),
+    "excess-precision": ("", "--xla_allow_excess_precision=true"),
+    "residual-dropout": ("--model.dropout 0.1 --model.attention-dropout 0", ""),
+    "all-dropout": ("--model.dropout 0.1", ""),
 }
 
 
@@ -69,10 +72,16 @@ def against_pytorch(machine: Machine, batch: int) -> Figures:
 
 
 def gpu_tests(machine: Machine) -> Figures:
-    words = [sys.executable, "-m", "pytest", "-m", "gpu", "-n0", "-v", "--tb=short"]
+    """They stop at the first failure, so that its cause is printed however little time there is."""
+    words = [sys.executable, "-m", "pytest", "-m", "gpu", "-n0", "-v", "--exitfirst", "--tb=short"]
     if machine.rehearsing:
         words.append("--collect-only")
-    status = subprocess.run(words, cwd=ROOT, timeout=TEST_SECONDS).returncode
+    with subprocess.Popen(words, cwd=ROOT, start_new_session=True) as pytest:
+        try:
+            status = pytest.wait(TEST_SECONDS)
+        finally:
+            if pytest.returncode is None:
+                os.killpg(pytest.pid, signal.SIGKILL)  # with the runs that it started, which would keep the GPU
     if status:
         return {"error": f"pytest exited with status {status}"}
     return {"outcome": "collected" if machine.rehearsing else "passed"}
@@ -84,15 +93,20 @@ def whole_run(machine: Machine, model: str, settings: str = "", xla_flags: str =
     settings += f" --batch.size 64 --precision.compute {COMPUTE} --steps 1000 --eval.every 1000"
     xla_flags = f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}"
     start = time.perf_counter()
-    with training(settings, XLA_FLAGS=xla_flags, XLA_PYTHON_CLIENT_PREALLOCATE="true") as (process, run):
-        start_up = reach(1, process, run) - start
-        reach(WARM_UP + TIMED, process, run)
-        lines, config = list(run.read_metrics())[: WARM_UP + TIMED], build(run.stored_settings())
+    environment = {"XLA_FLAGS": xla_flags, "XLA_PYTHON_CLIENT_PREALLOCATE": "true", "PYTHONUNBUFFERED": "1"}
+    with tempfile.TemporaryFile("w+") as output:
+        with training(settings, output, **environment) as (process, run):
+            start_up = reach(1, process, run) - start
+            reach(WARM_UP + TIMED, process, run)
+            lines, config = list(run.read_metrics())[: WARM_UP + TIMED], build(run.stored_settings())
+        output.seek(0)
+        kernel = next(line.removeprefix("kernel").strip() for line in output if line.startswith("kernel"))
     rate = lines[0]["tokens"] / statistics.median(line["seconds"] for line in lines[WARM_UP:])
     peak = peak_flops(machine.kind, COMPUTE)
     return {
         "tokens/s": round(rate),
         "utilisation": peak and round(rate * resolve_architecture(config.model, None).token_flops() / peak, 3),
+        "kernel": kernel,
         "microbatch": config.batch.micro,
         "last loss": lines[-1]["loss"],
         "seconds to step 1": round(start_up),
@@ -113,10 +127,10 @@ def within(seconds: float, measure: Callable[[], Figures]) -> Figures:
         return measure()
     except subprocess.TimeoutExpired:
         return {"not run": "stopped, out of time"}
-    except EOFError:
+    except (EOFError, ConnectionError):
         return {"error": "a contender failed, as printed above. If it ran out of memory, lower --batch"}
-    except SystemExit as error:
-        return {"error": str(error)}
+    except (Exception, SystemExit) as error:
+        return {"error": first_line(error)}
     finally:
         signal.alarm(0)
         for contender in multiprocessing.active_children():
@@ -134,31 +148,35 @@ def device_kind(platform: str) -> str:
 
 
 def main() -> int:
-    names = ["124M", "tests", "1.3B", "sweep"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=names, help=f"of {', '.join(names)} [all]")
+    parser.add_argument("parts", nargs="*", default=PARTS, help=f"of {', '.join(PARTS)}; or one of the sweep's [all]")
     parser.add_argument("--json", type=Path, default=Path("gpu_check.json"), metavar="FILE", help="[gpu_check.json]")
     parser.add_argument("--seconds", type=int, default=470, help="the time limit; what is left then is not run [470]")
     parser.add_argument("--batch", type=int, default=32, help="sequences in the race with PyTorch [32, for 80 GB]")
     parser.add_argument("--rehearse", action="store_true", help="on CPU with tiny models; the figures mean nothing")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(names):
-        parser.error(f"no such part: {', '.join(unknown)}")
+    if unknown := set(arguments.parts) - {*PARTS, *SWEEP}:
+        parser.error(f"no such part: {', '.join(unknown)}. Choose from {', '.join([*PARTS, *SWEEP])}")
+    if arguments.json.is_dir() or not os.access(arguments.json.parent, os.W_OK):
+        parser.error(f"{arguments.json} cannot be written")
+    if arguments.rehearse:
+        print("This is a rehearsal with tiny models on CPU. Its figures mean nothing.")
     deadline, platform = time.monotonic() + arguments.seconds, "cpu" if arguments.rehearse else "gpu"
     machine = Machine(platform, device_kind(platform))
     measures: dict[str, Callable[[], Figures]] = {
         "124M": partial(against_pytorch, machine, arguments.batch),
         "tests": partial(gpu_tests, machine),
         "1.3B": partial(whole_run, machine, GPT3),
-        **{f"sweep: {name}": partial(whole_run, machine, GPT2, *change) for name, change in SWEEP.items()},
+        **{name: partial(whole_run, machine, GPT2, *change) for name, change in SWEEP.items()},
     }
-    results: dict[str, Figures] = {"device": {"kind": machine.kind}}
+    results: dict[str, Figures] = {}
     for name, measure in measures.items():
-        if name.partition(":")[0] in arguments.parts:
+        if name in arguments.parts or (name in SWEEP and "sweep" in arguments.parts):
             results[name] = within(deadline - time.monotonic(), measure)
             print(f"{name}: {json.dumps(results[name])}", flush=True)
-            arguments.json.write_text(json.dumps(results, indent=2))
-    return int(any("error" in figures for figures in results.values()))
+            arguments.json.write_text(json.dumps({"device": machine.kind, **results}, indent=2))
+    failed = any("error" in figures for figures in results.values())
+    return int(failed or all("not run" in figures for figures in results.values()))
 
 
 if __name__ == "__main__":

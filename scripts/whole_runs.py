@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from contenders import Case
 
@@ -17,10 +18,12 @@ from jaxhp.training.run_directory import RunDirectory
 
 
 @contextmanager
-def training(settings: str, **environment: str) -> Iterator[tuple[subprocess.Popen, RunDirectory]]:
+def training(
+    settings: str, output: IO | None = None, **environment: str
+) -> Iterator[tuple[subprocess.Popen, RunDirectory]]:
     with tempfile.TemporaryDirectory() as folder:
         words = [sys.executable, "-m", "jaxhp", "train", "--platform", "cpu", "--out", folder, *settings.split()]
-        with subprocess.Popen(words, stdout=subprocess.DEVNULL, env=os.environ | environment) as process:
+        with subprocess.Popen(words, stdout=output or subprocess.DEVNULL, env=os.environ | environment) as process:
             try:
                 yield process, RunDirectory(folder)
             finally:

@@ -11,7 +11,7 @@ from jaxhp.cli.settings import add_settings, as_flags, read_arguments, read_flag
 from jaxhp.config.chips import Target, parse_target
 from jaxhp.config.flat import Flat, build
 from jaxhp.config.layout import MeshShape, parse_mesh
-from jaxhp.config.recipe import Recipe
+from jaxhp.config.recipe import Recipe, resolve
 from jaxhp.errors import InputError, RunError
 from jaxhp.terminal import warn
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jaxhp.planning.search import Candidate
 
 SHOWN = 8
+_HLO_START = b"HloModule"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"devices is {arguments.devices}, but must be from 1 to {2**16}.")
     if target.devices and (arguments.devices or target.devices) != target.devices:
         raise InputError(f"devices is {arguments.devices}, but {arguments.target} has {target.devices}.")
-    if arguments.hlo and (arguments.hlo.is_dir() or not os.access(arguments.hlo.parent, os.W_OK)):
-        raise InputError(f"hlo is {arguments.hlo}, but must name a file in a folder that can be written.")
+    if arguments.hlo:
+        _check_hlo_path(arguments.hlo)
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # planning takes no accelerator from a run
@@ -57,6 +58,16 @@ def run(arguments: argparse.Namespace) -> None:
     print_json(found) if arguments.json else print_plan(found)
 
 
+def _check_hlo_path(path: Path) -> None:
+    """Only an earlier program may be replaced."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"hlo is {path}, but must name a file in a folder that can be written.")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if file.read(len(_HLO_START)) != _HLO_START:
+                raise InputError(f"hlo is {path}, which exists and is no compiled program. Name another file.")
+
+
 def _compile(recipe: Recipe, target: Target, hlo: Path | None) -> dict[str, Any]:
     from jaxhp.planning.gpu import compile_for_gpu
     from jaxhp.planning.tpu import compile_for_tpu
@@ -68,17 +79,22 @@ def _compile(recipe: Recipe, target: Target, hlo: Path | None) -> dict[str, Any]
             hlo.write_text(text, encoding="utf-8")
         except OSError as error:
             raise RunError(f"{hlo} cannot be written ({error.strerror}).") from None
+        figures["hlo"] = str(hlo)
     return figures
 
 
 def _recipe(given: Flat, target: Target) -> Recipe:
+    from jaxhp.model.kernels import kernel_on
     from jaxhp.planning.recipes import layer_without_data
+    from jaxhp.training.microbatch import fit_microbatch
 
     layered, vocab = layer_without_data(given)
     mesh = parse_mesh(layered.config.mesh).filled(target.devices or 1)
     if target.devices and mesh.devices > target.devices:
         raise InputError(f"mesh {mesh} needs {mesh.devices} devices, but the target has {target.devices}.")
-    return layered.recipe(mesh, target.chip.platform, vocab, target.chip.usable_memory)
+    recipe = resolve(layered.config, mesh, target.chip.platform, vocab, layered.inherited)
+    kernel = kernel_on(target.chip, recipe.architecture, recipe.compute)
+    return fit_microbatch(recipe, target.chip.usable_memory, kernel.name, layered.inherited)
 
 
 def _search(arguments: argparse.Namespace, given: Flat, target: Target) -> tuple[Flat, dict[str, Any]]:

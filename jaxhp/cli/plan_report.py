@@ -15,12 +15,16 @@ def print_plan(found: Figures) -> None:
     if "compiler_error" in found:
         say(f"\nThe compiler says: {found['compiler_error']}")
     if "compiled_peak_bytes" in found:
-        say(f"\nCompiled with {found['attention']} attention. Peak memory: {_size(found['compiled_peak_bytes'])}")
+        say(f"\nThe compiler's peak memory: {_size(found['compiled_peak_bytes'])}")
     if "moved_bytes" in found:
         _print_kernels(found)
+    if "hlo" in found:
+        say(f"The program is in {found['hlo']}.")
     needed = found.get("compiled_peak_bytes", found["memory_bytes"]["total"])
     verdict = "It fits" if found["fits"] else "It does NOT fit"
     say(f"{verdict}: about {_size(needed)} of {_size(found['capacity_bytes'])}, of which a tenth is kept free.")
+    if not found["fits"]:
+        say("Lower --batch.micro, or search for a layout with --devices N.")
     if "command" in found:
         say(f"\n{found['command']}")
 
@@ -52,6 +56,8 @@ def _print_estimates(found: Figures) -> None:
     ]
     if traffic:
         print_table(["axis", "collective", "bytes"], traffic)
+    why = f" ({found['why_not_fused']})" if found["why_not_fused"] else ""
+    say(f"Attention: {found['attention']}{why}")
     say(f"FLOPs: {found['model_flops']:.3g} for the model, {found['executed_flops']:.3g} executed")
     say(f"Pipeline idle: {found['idle_share']:.1%}")
     speed = f"{found['estimated_step_seconds']:.3g} s a step, {found['estimated_tokens_per_second']:,.0f} tokens/s"
@@ -68,6 +74,7 @@ def _print_kernels(found: Figures) -> None:
     rows = [
         [kind, _size(size), f"{size / tokens / 1e6:.2f}"]
         for kind, size in [*moved.items(), ("total", sum(moved.values()))]
+        if size  # blockwise attention has no kernel of its own
     ]
     say(f"{found['launches']:,} kernel launches. The bytes that they read and write, which are not a timing:\n")
     print_table(["kernels", "bytes", "MB a token"], rows)

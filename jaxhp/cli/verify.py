@@ -14,14 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     given = read_arguments(arguments)
-    from jaxhp.parallel.devices import device_memory, find_devices
+    from jaxhp.parallel.devices import find_devices
     from jaxhp.planning.recipes import layer_without_data
 
     layered, vocab = layer_without_data(given)
     mesh = parse_mesh(layered.config.mesh)
     devices = find_devices(layered.config.platform, mesh)
-    platform = devices[0].platform
-    recipe = layered.recipe(mesh.filled(len(devices)), platform, vocab, device_memory(platform))
+    recipe = layered.recipe(mesh.filled(len(devices)), devices[0], vocab)
     from jaxhp.planning.verify import STEPS, compare, narrowed
 
     tested = narrowed(recipe)

@@ -1,8 +1,8 @@
 """The accelerators that jaxhp has figures for.
 
 Sources. TPU memory, bandwidth and FLOPs: JAX's own table, `jax/_src/tpu_info.py`. TPU links, and GPU memory, bandwidth
-and FLOPs: "How to Scale Your Model" (github.com/jax-ml/scaling-book, tpus.md and gpus.md). The V100's FLOPs, the T4 and
-GPU links: NVIDIA's figures as others quote them. GPUs are the SXM parts with the most memory, in hosts of 8.
+and FLOPs: "How to Scale Your Model" (github.com/jax-ml/scaling-book, tpus.md and gpus.md). The V100's FLOPs, the T4,
+the 40 GB A100 and GPU links: NVIDIA's figures as others quote them. GPUs are SXM parts, in hosts of 8.
 """
 
 import math
@@ -43,6 +43,7 @@ CHIPS = {
     for chip in (
         Chip("V100", "gpu", 32 * GIB, 0.90e12, 125e12, 150e9, ("V100-SXM",)),
         Chip("T4", "gpu", 16 * 10**9, 0.32e12, 65e12, 16e9, (r"\bT4$",)),
+        Chip("A100-40GB", "gpu", 40 * GIB, 1.555e12, 312e12, 300e9, (r"\bA100\b.*40GB",)),
         Chip("A100", "gpu", 80 * GIB, 2.0e12, 312e12, 300e9, (r"\bA100\b",)),
         Chip("H100", "gpu", 80 * GIB, 3.35e12, 990e12, 450e9, ("H100 80GB HBM3",)),
         Chip("H200", "gpu", 140 * GIB, 4.8e12, 990e12, 450e9, ("H200$",)),

@@ -139,6 +139,10 @@ def _local_batch(batch: BatchSettings, mesh: MeshShape) -> int:
     return local
 
 
+def round_up(number: int, multiple: int) -> int:
+    return (number + multiple - 1) // multiple * multiple
+
+
 def divisors(number: int) -> list[int]:
     small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
     return sorted({*small, *(number // n for n in small)})

@@ -126,7 +126,7 @@ class ParallelSettings(Section):
     sequence: bool = setting(False, "split norms, dropout and the residual stream by position over tensor")
     interleave: Count = setting(1, "chunks of layers on each pipeline stage")
     unroll: Count | None = setting(
-        None, "the most layers in a chunk that is unrolled and not scanned [GPU: 64; else 12]"
+        None, "the most layers in a chunk to unroll, not scan [GPU: 64; else 12, or 1 under ZeRO 2 and 3]"
     )
 
 

@@ -44,9 +44,10 @@ def attend(q: Array, k: Array, v: Array, keys: Array | None, rate: float) -> Arr
 def _attend_halves(q: Array, k: Array, v: Array, keys: Array | None, rate: float) -> Array:
     """The first half of the queries never sees the second half of the keys, which saves a quarter of the work."""
     half = q.shape[2] // 2
-    early = jax.tree.map(lambda x: x[:, :, :half], (q, k, v, keys))
-    late_q, late_keys = jax.tree.map(lambda x: x[:, :, half:], (q, keys))
-    return jnp.concatenate([attend_whole(*early, rate), attend_whole(late_q, k, v, late_keys, rate, half)], 2)
+    early_keys, late_keys = (None, None) if keys is None else (keys[:, :, :half], keys[:, :, half:])
+    early = attend_whole(q[:, :, :half], k[:, :, :half], v[:, :, :half], early_keys, rate)
+    late = attend_whole(q[:, :, half:], k, v, late_keys, rate, start=half)
+    return jnp.concatenate([early, late], 2)
 
 
 @jax.custom_vjp

@@ -1,6 +1,7 @@
 """The GPT: GPT-2's blocks (Radford et al., 2019) or Llama's (Touvron et al., 2023)."""
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
@@ -13,6 +14,7 @@ from jaxhp.model.logits import Logits
 from jaxhp.model.mlp import MLP, Experts
 from jaxhp.model.norms import LayerNorm, Norm, RMSNorm
 from jaxhp.model.vocabulary import PositionEmbedding, TokenEmbedding
+from jaxhp.precision.policy import FLOAT32
 
 
 def _norm(shape: Architecture) -> Norm:
@@ -40,13 +42,13 @@ class Block(nnx.Module):
 class GPT(nnx.Module):
     """Building one allocates nothing: `layers.bind` gives it values, whole or a device's shards."""
 
-    def __init__(self, shape: Architecture) -> None:
+    def __init__(self, shape: Architecture, logits: np.dtype = FLOAT32) -> None:
         self.tokens = TokenEmbedding(shape.vocab, shape.width)
         self.positions = PositionEmbedding(shape.max_context, shape.width) if shape.family == "gpt2" else None
         self.blocks = nnx.List([Block(shape) for _ in range(shape.layers)])
         self.final_norm = _norm(shape)
         self.head = None if shape.tie_embeddings else TokenEmbedding(shape.vocab, shape.width)
-        self.output = Logits(shape.vocab)
+        self.output = Logits(shape.vocab, logits)
         self.dropout = shape.dropout
 
     def __call__(self, tokens: Array) -> Array:

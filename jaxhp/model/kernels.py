@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxhp.config.architecture import Architecture
+from jaxhp.config.chips import Chip
 from jaxhp.errors import first_line
 from jaxhp.model import blockwise
 from jaxhp.parallel import cluster
@@ -27,7 +28,7 @@ class Kernel(NamedTuple):
 
 
 def expected_kernel(shape: Architecture, compute: str, platform: str) -> Kernel:
-    """By the kernels' stated limits alone, as in a plan."""
+    """By the kernels' stated limits alone."""
     if platform not in ("gpu", "tpu"):
         return Kernel("blockwise")
     if shape.attention_dropout:
@@ -46,6 +47,13 @@ def expected_kernel(shape: Architecture, compute: str, platform: str) -> Kernel:
         # fails to find the second's. The trial makes one call, so it would pass.
         return Kernel("blockwise", "cuDNN fails under XLA's deterministic operations")
     return Kernel("cudnn")
+
+
+def kernel_on(chip: Chip, shape: Architecture, compute: str) -> Kernel:
+    """What a run on such a chip is expected to use."""
+    if chip.platform == "gpu" and not chip.runs("bfloat16"):
+        return Kernel("blockwise", "cuDNN's kernel needs an A100 or later")
+    return expected_kernel(shape, compute, chip.platform)
 
 
 def choose_kernel(shape: Architecture, compute: str, platform: str, device: jax.Device) -> Kernel:

@@ -1,5 +1,6 @@
 """The logits and their cross-entropy, in chunks of tokens, with the vocabulary split over `pipe` and `tensor`."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
+from jaxhp.config.layout import round_up
 from jaxhp.model.vocabulary import first_row
 from jaxhp.parallel import collectives as c
 from jaxhp.parallel.tensor import Stream
@@ -24,16 +26,16 @@ CHUNK_TABLES, LEAST_CHUNK_LOGITS, MOST_CHUNK_LOGITS = 24, 2**25, 2**30
 def loss_chunks(tokens: int, rows: int, width: int) -> int:
     """How many parts a microbatch's logits are computed in, where a device holds `rows` of the vocabulary."""
     logits = min(max(CHUNK_TABLES * rows * width, LEAST_CHUNK_LOGITS), MOST_CHUNK_LOGITS)
-    needed = -(-tokens * rows // logits)
+    needed = math.ceil(tokens * rows / logits)
     return 1 << (needed - 1).bit_length()  # a power of two is likely to divide the tokens
 
 
 class Logits(nnx.Module):
     """The output layer, given its table. It has no parameters, so a precision rule on it sets the logits' dtype."""
 
-    def __init__(self, vocab: int) -> None:
+    def __init__(self, vocab: int, dtype: np.dtype = FLOAT32) -> None:
         self.vocab = vocab  # rows past this are padding, and get no probability
-        self.dtype = FLOAT32  # in which the loss stores them. Its softmax is always float32
+        self.dtype = dtype  # in which the loss stores them. Its softmax is always float32
 
     def __call__(self, x: Array, table: Weight) -> Array:
         """Float32 `[batch, position, vocab]`, on one device."""
@@ -44,11 +46,12 @@ class Logits(nnx.Module):
         table = table.whole()
         x = stream.enter_vocab(x.astype(table.dtype))
         chunks = loss_chunks(targets.size, *table.value.shape)
+        padding = round_up(targets.size, chunks) - targets.size  # tokens of weight zero
 
         def chunked(array: Array) -> Array:
             """From `[batch, position, ...]` to `[chunk, token, ...]`."""
             flat = array.reshape(targets.size, *array.shape[2:])
-            flat = jnp.pad(flat, [(0, -targets.size % chunks * (dim == 0)) for dim in range(flat.ndim)])
+            flat = jnp.pad(flat, [(0, padding)] + [(0, 0)] * (flat.ndim - 1))
             return flat.reshape(chunks, -1, *flat.shape[1:])
 
         dtype = table.dtype if table.dtype == self.dtype else FLOAT32
@@ -79,6 +82,7 @@ def _chunk(vocab: int, dtype: np.dtype, table: Array, x: Array, targets: Array, 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _cross_entropy(vocab: int, dtype: np.dtype, table: Weight, *chunks: Array) -> Array:
+    """`(weights * softmax_cross_entropy(x @ table.T, targets)).sum()`, from chunks of `x`, `targets` and `weights`."""
     return lax.map(lambda chunk: _chunk(vocab, dtype, table.value.astype(table.dtype), *chunk)[0], chunks).sum()
 
 

@@ -57,8 +57,7 @@ class GPTStages:
     ) -> None:
         layout = partition.layout
         self.shape, self.partition, self.attention, self.watching = shape, partition, attention, watching
-        self.template = GPT(replace(shape, layers=1))
-        self.template.output.dtype = logits
+        self.template = GPT(replace(shape, layers=1), logits)
         self.stream, self.dtype = Stream(layout.sequence), stream_dtype(policy)
         self.tokens, self.weights = (x.reshape(layout.accumulation, layout.micro, -1) for x in (tokens, weights))
         samples = c.index(c.REPLICAS) * layout.local + jnp.arange(layout.local).reshape(-1, layout.micro)

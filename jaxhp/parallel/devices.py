@@ -72,11 +72,10 @@ def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(used).reshape(sizes), AXES)
 
 
-def device_memory(platform: str) -> float | None:
-    """The bytes that a step may use on each accelerator of every process. None on CPU."""
-    if platform == "cpu":
+def device_memory(device: jax.Device) -> float | None:
+    """The bytes that a step may use on this `device`, and on every other process's. None on CPU."""
+    if device.platform == "cpu":
         return None
-    device = jax.local_devices(backend=platform)[0]
     chip = find_chip(device.device_kind)
     # Where the chip is known, the figure that `plan` uses holds too, so that both choose the same microbatch.
     limits = [(device.memory_stats() or {}).get("bytes_limit"), chip.usable_memory if chip else None]

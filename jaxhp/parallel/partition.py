@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxhp.config.layout import Layout
+from jaxhp.config.layout import Layout, round_up
 from jaxhp.parallel.collectives import REPLICAS, VOCAB
 
 MESH_AXES = {"vocab": VOCAB, "heads": ("tensor",), "hidden": ("tensor",), "expert": ("expert",), "width": ("fsdp",)}
@@ -157,7 +157,7 @@ class Partition:
 
 def _shard_length(axis: str | None, length: int) -> int:
     """A large vocabulary is padded to whole tiles of a matrix unit. Left as it is, XLA pads it at every product."""
-    return length + -length % VOCAB_TILE if axis == "vocab" and length > 8 * VOCAB_TILE else length
+    return round_up(length, VOCAB_TILE) if axis == "vocab" and length > 8 * VOCAB_TILE else length
 
 
 def _place_layers(count: int, layout: Layout, scan: bool) -> np.ndarray:

@@ -13,7 +13,7 @@ from jax.experimental import topologies
 from jaxhp.config.chips import HOST_GPUS, Chip
 from jaxhp.config.recipe import Recipe
 from jaxhp.errors import InputError, RunError, first_line
-from jaxhp.model.kernels import expected_kernel
+from jaxhp.model.kernels import kernel_on
 from jaxhp.parallel.devices import make_mesh
 from jaxhp.planning.hlo import Module
 from jaxhp.training.program import Program
@@ -33,6 +33,7 @@ class Processor(NamedTuple):
 
 PROCESSORS = {
     "A100": Processor("NVIDIA A100-SXM4-80GB", 8, 108, 64, 1.41, 164, 41_943_040),
+    "A100-40GB": Processor("NVIDIA A100-SXM4-40GB", 8, 108, 64, 1.41, 164, 41_943_040),
     "H100": Processor("NVIDIA H100 80GB HBM3", 9, 132, 128, 1.98, 228, 52_428_800),
     "H200": Processor("NVIDIA H200", 9, 132, 128, 1.98, 228, 52_428_800),
     "B200": Processor("NVIDIA B200", 10, 148, 128, 1.965, 228, 132_644_864),
@@ -47,7 +48,7 @@ def compile_for_gpu(recipe: Recipe, chip: Chip) -> tuple[dict[str, Any], str]:
     if chip.name not in PROCESSORS:
         raise InputError(f"--compile knows the GPUs {', '.join(PROCESSORS)}, and not {chip.name}. Change --target.")
     mesh = make_mesh(recipe.layout.mesh, _absent_devices(chip, recipe.layout.mesh.devices))
-    kernel = expected_kernel(recipe.architecture, recipe.compute, "gpu")
+    kernel = kernel_on(chip, recipe.architecture, recipe.compute)
     with _pretending_to_have(PROCESSORS[chip.name]):
         program = Program(recipe, mesh, kernel=kernel)
         lowered = program.step.lower(program.abstract_state(), *program.abstract_batch())
@@ -60,7 +61,6 @@ def compile_for_gpu(recipe: Recipe, chip: Chip) -> tuple[dict[str, Any], str]:
     return {
         "fits": peak <= chip.usable_memory,
         "compiled_peak_bytes": peak,
-        "attention": kernel.name,
         "launches": sum(launched.launches for launched in module.kernels()),
         "moved_bytes": module.bytes_moved(),
         "overlapped_share": _overlapped_share(module),

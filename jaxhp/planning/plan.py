@@ -7,7 +7,7 @@ from jax.sharding import AbstractMesh, AxisType
 from jaxhp.config.chips import Chip
 from jaxhp.config.layout import AXES
 from jaxhp.config.recipe import Recipe
-from jaxhp.model.kernels import Kernel
+from jaxhp.model.kernels import Kernel, kernel_on
 from jaxhp.parallel.schedule import PipelineSchedule
 from jaxhp.planning.counts import count_step
 from jaxhp.planning.timing import estimate_seconds
@@ -25,7 +25,8 @@ def plan(recipe: Recipe, chip: Chip) -> dict[str, Any]:
     shape, layout = recipe.architecture, recipe.layout
     program = abstract_program(recipe)  # a fused kernel hides its products, so attention is counted in blockwise form
     share, counts = Share.of(program.partition), count_step(program)
-    memory = estimate_memory(shape, layout, share, recipe.compute, chip.platform)
+    kernel = kernel_on(chip, shape, recipe.compute)
+    memory = estimate_memory(shape, layout, share, recipe.compute, chip.platform, kernel.name)
     by_collective = {axis: counts.by_axis(axis) for axis in AXES}
     tokens, seconds = layout.batch * shape.context, estimate_seconds(counts, shape, layout, share, chip, recipe.compute)
     model_flops = shape.token_flops() * tokens // layout.mesh.devices
@@ -35,6 +36,8 @@ def plan(recipe: Recipe, chip: Chip) -> dict[str, Any]:
         "devices": layout.mesh.devices,
         "parameters": program.partition.parameters,
         "compute": recipe.compute,
+        "attention": kernel.name,
+        "why_not_fused": kernel.why or None,
         "batch": {"size": layout.batch, "micro": layout.micro, "accumulation": layout.accumulation},
         "memory_bytes": memory,
         "capacity_bytes": chip.memory,

@@ -11,12 +11,14 @@ from jaxhp.config.layout import Layout, MeshShape, divisors, parse_mesh, resolve
 from jaxhp.config.settings import BatchSettings, ParallelSettings
 from jaxhp.errors import InputError
 from jaxhp.model.gpt import GPT
+from jaxhp.model.kernels import kernel_on
 from jaxhp.model.layers import declarations
 from jaxhp.parallel.partition import Partition
 from jaxhp.planning.timing import approximate_counts, estimate_seconds
 from jaxhp.training.memory import Share, estimate_memory
+from jaxhp.training.microbatch import ALLOWED, MOST_TOKENS
 
-TIE = 0.02  # times this close are as good as equal: the simpler layout wins, and then the one with more room to spare
+TIE = 0.02  # times this close are as good as equal: the simpler layout wins
 ABOUT_AS_FAST = 1.1  # times the step's time, on fewer devices
 LAYOUT_KEYS = (
     "mesh",
@@ -54,20 +56,23 @@ def layout_settings(layout: Layout) -> Flat:
 
 def search(shape: Architecture, batch: int, compute: str, chip: Chip, devices: int, pinned: Flat) -> list[Candidate]:
     """The best layout of each kind, best first. `pinned` holds the layout settings that may not vary."""
-    declared, found = declarations(GPT(shape)), []
+    declared, kernel, found = declarations(GPT(shape)), kernel_on(chip, shape, compute).name, []
     shares: dict[tuple, Share] = {}
     for layout in _layouts(shape, batch, chip.platform, devices, pinned):
         key = (layout.mesh, layout.interleave, layout.zero > 1, layout.unroll)
         share = shares[key] = shares.get(key) or Share.of(Partition(declared, layout))
         counts = approximate_counts(shape, layout, share, compute)
         seconds = estimate_seconds(counts, shape, layout, share, chip, compute)
-        found.append(Candidate(layout, estimate_memory(shape, layout, share, compute, chip.platform)["total"], seconds))
+        memory = estimate_memory(shape, layout, share, compute, chip.platform, kernel)["total"]
+        found.append(Candidate(layout, memory, seconds))
     if not found:
         raise InputError(f"no layout of {devices} devices divides this model and a batch of {batch}. Change one.")
     fitting = [candidate for candidate in found if candidate.memory <= chip.usable_memory]
+    # If it can, it leaves the margin that `train` leaves when it chooses a microbatch.
+    fitting = [candidate for candidate in fitting if candidate.memory <= ALLOWED * chip.usable_memory] or fitting
     fastest = min((candidate.seconds for candidate in fitting), default=1)
     best: dict[tuple[str, ...], Candidate] = {}
-    for candidate in sorted(fitting, key=lambda c: ((c.seconds / fastest - 1) // TIE, c.techniques, c.memory)):
+    for candidate in sorted(fitting, key=lambda c: ((c.seconds / fastest - 1) // TIE, c.techniques, c.seconds)):
         best.setdefault(candidate.kind, candidate)
     return list(best.values())
 
@@ -89,7 +94,10 @@ def on_fewer_devices(best: Candidate, search_on: Callable[[int], list[Candidate]
 
 def _meshes(devices: int, experts: int, pinned: str | None) -> Iterator[MeshShape]:
     if pinned:
-        yield from (mesh for mesh in [parse_mesh(pinned).filled(devices)] if mesh.devices == devices)
+        mesh = parse_mesh(pinned).filled(devices)
+        if mesh.devices != devices:
+            raise InputError(f"mesh {mesh} has {mesh.devices} devices, but --devices is {devices}. Leave one out.")
+        yield mesh
         return
     for tensor in divisors(devices):
         for pipe in divisors(devices // tensor):
@@ -115,6 +123,8 @@ def _layouts(shape: Architecture, batch: int, platform: str, devices: int, pinne
         options |= {name: [value] for name, value in asked.items()}
         split = {name: pinned.get(f"batch.{name}") for name in ("local", "accumulation")}
         micros = [pinned["batch.micro"]] if "batch.micro" in pinned else divisors(max(batch // mesh.replicas, 1))
+        if "batch.micro" not in pinned and not split["accumulation"]:
+            micros = [micro for micro in micros if micro * shape.context <= MOST_TOKENS] or [1]
         for micro, *chosen in itertools.product(micros, *options.values()):
             parallel = ParallelSettings(**dict(zip(options, chosen, strict=True)))
             try:

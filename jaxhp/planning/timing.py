@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxhp.config.architecture import Architecture
 from jaxhp.config.chips import BETWEEN_HOSTS, HOST_GPUS, Chip
 from jaxhp.config.layout import AXES, Layout
+from jaxhp.model.kernels import kernel_on
 from jaxhp.planning.counts import Counts
-from jaxhp.training.memory import Share
+from jaxhp.training.memory import Share, layer_activations
 
 EFFICIENCY = 0.6  # of the peak, in large products
 FLOAT32_SLOWDOWN = 8
@@ -20,7 +21,7 @@ def estimate_seconds(
 ) -> float:
     """Products, then the work that waits on memory, then collectives, with no overlap."""
     seconds = counts.flops / (EFFICIENCY * chip.flops) * (FLOAT32_SLOWDOWN if compute == "float32" else 1)
-    seconds += _bytes_outside_products(shape, layout, share, jnp.dtype(compute).itemsize) / chip.memory_rate
+    seconds += _bytes_outside_products(shape, layout, share, chip, compute) / chip.memory_rate
     sizes = layout.mesh.sizes
     for (kind, axes), size in counts.traffic.items():
         members = math.prod(sizes[axis] for axis in axes)
@@ -31,17 +32,22 @@ def estimate_seconds(
     return seconds
 
 
-def _bytes_outside_products(shape: Architecture, layout: Layout, share: Share, size: int) -> float:
+def _bytes_outside_products(shape: Architecture, layout: Layout, share: Share, chip: Chip, compute: str) -> float:
     """The numbers of passes over each array are those of a step compiled for an H100."""
-    mesh, tokens = layout.mesh, layout.micro * shape.context
+    mesh, size, tokens = layout.mesh, jnp.dtype(compute).itemsize, layout.micro * shape.context
+    kernel = kernel_on(chip, shape, compute).name
     routed = shape.experts_per_token * shape.capacity_factor if shape.experts else 1
-    # Entries for one token in one layer: norms and residuals, then the activation function.
-    stream = 26 * shape.width / (mesh.tensor if layout.sequence else 1)
-    hidden = (8 if shape.family == "llama" else 5) * routed * shape.mlp_width / mesh.tensor
-    layer = (stream + hidden) * (1 if layout.recompute == "none" else 1.4)
-    logits = 4 * share.table / shape.width
+    # Bytes for one token in one layer: norms and residuals, the activation function, and scores in blockwise form.
+    stream = 26 * size * shape.width / (mesh.tensor if layout.sequence else 1)
+    hidden = (8 if shape.family == "llama" else 5) * size * routed * shape.mlp_width / mesh.tensor
+    scores = 50 * shape.heads * shape.context / mesh.tensor if kernel == "blockwise" else 0
+    # A scan, and a pipeline's ring, each copy what is kept into a stack and out again.
+    stacks = share.scanned + (mesh.pipe > 1)
+    copies = 4 * stacks * layer_activations(shape, layout, share, size, chip.platform, kernel).kept
+    layer = (stream + hidden + scores) * (1 if layout.recompute == "none" else 1.4) + copies
+    logits = 4 * size * share.table / shape.width
     ticks = layout.interleave * layout.accumulation + mesh.pipe - 1
-    activations = tokens * size * (layer * share.layers * ticks + logits * layout.accumulation)
+    activations = tokens * (layer * share.layers * ticks + logits * layout.accumulation)
     weights_and_sums = layout.accumulation * share.whole * (2 * size + 8)
     return activations + weights_and_sums
 

@@ -11,7 +11,7 @@ from jax.experimental import topologies
 from jaxhp.config.chips import Target
 from jaxhp.config.recipe import Recipe
 from jaxhp.errors import InputError, RunError, first_line
-from jaxhp.model.kernels import expected_kernel
+from jaxhp.model.kernels import kernel_on
 from jaxhp.parallel.devices import make_mesh
 from jaxhp.training.program import Program
 
@@ -33,7 +33,7 @@ def compile_for_tpu(recipe: Recipe, target: Target) -> tuple[dict[str, Any], str
         devices = topologies.get_topology_desc(f"{target.chip.name}:{target.topology}", platform="tpu").devices
     except (RuntimeError, ValueError) as error:
         raise InputError(f"the TPU compiler does not know that target ({first_line(error)}).") from None
-    kernel = expected_kernel(recipe.architecture, recipe.compute, "tpu")
+    kernel = kernel_on(target.chip, recipe.architecture, recipe.compute)
     program = Program(recipe, make_mesh(recipe.layout.mesh, devices), kernel=kernel)
     try:
         compiled = program.step.lower(program.abstract_state(), *program.abstract_batch()).compile()
@@ -43,4 +43,4 @@ def compile_for_tpu(recipe: Recipe, target: Target) -> tuple[dict[str, Any], str
             raise RunError(f"the TPU compiler failed: {cause}") from None
         return {"fits": False, "compiler_error": cause}, None
     peak = compiled.memory_analysis().peak_memory_in_bytes
-    return {"fits": True, "compiled_peak_bytes": peak, "attention": kernel.name}, compiled.as_text()
+    return {"fits": True, "compiled_peak_bytes": peak}, compiled.as_text()

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -32,14 +33,18 @@ class Layered:
     stored: Flat  # the settings of the run in it; empty for a new one
     source: ModelSource | None  # of `init` or `fork`, unless there is a checkpoint to resume
 
-    def recipe(self, mesh: MeshShape, platform: str, vocab: int | None, capacity: float | None) -> Recipe:
-        """For devices with `capacity` bytes each, if that is known."""
-        recipe = resolve(self.config, mesh, platform, vocab, self.inherited)
+    def recipe(self, mesh: MeshShape, device: jax.Device, vocab: int | None) -> Recipe:
+        """For a mesh of devices like this process's own `device`."""
+        recipe = resolve(self.config, mesh, device.platform, vocab, self.inherited)
+        capacity = device_memory(device)
         if capacity is None:
             return recipe
-        from jaxhp.training.microbatch import fit_microbatch  # it loads Flax, which a refusal should not wait for
+        # These load Flax, which a refusal of bad input should not wait for.
+        from jaxhp.model.kernels import choose_kernel
+        from jaxhp.training.microbatch import fit_microbatch
 
-        return fit_microbatch(recipe, capacity, self.inherited)
+        kernel = choose_kernel(recipe.architecture, recipe.compute, recipe.platform, device)
+        return fit_microbatch(recipe, capacity, kernel.name, self.inherited)
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,8 @@ def set_up(given: Flat) -> Job:
     devices = find_devices(config.platform, shape, config.distributed.local_devices)
     shape = shape.filled(len(devices))
     tokenizer = find_tokenizer(layered)
-    platform = devices[0].platform
-    recipe = layered.recipe(shape, platform, tokenizer.vocab if tokenizer else None, device_memory(platform))
+    own_device = jax.local_devices(backend=devices[0].platform)[0]
+    recipe = layered.recipe(shape, own_device, tokenizer.vocab if tokenizer else None)
     corpus = open_corpus(recipe.config.data, tokenizer, recipe.architecture.context, recipe.architecture.vocab)
     mesh, idle = make_mesh(shape, devices), len(devices) - shape.devices
     return Job(recipe, mesh, idle, tokenizer, corpus, layered.directory, layered.stored, layered.source)

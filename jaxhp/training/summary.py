@@ -47,6 +47,9 @@ def announce(job: Job, program: Program) -> None:
     if job.stored:
         for key, change in resume.changes(job.stored, recipe.in_force()).items():
             say(f"{'changed':<8}{key}: {change}")
+    pretrained_gpt2 = job.source and not job.source.manifest and shape.family == "gpt2"
+    if pretrained_gpt2 and program.model.logits.name == "bfloat16":
+        warn("bfloat16 rounds a pretrained GPT-2's large logits coarsely. Add --precision.keep-fp32 Logits.")
     if config.steps > recipe.schedule.decay and recipe.schedule.kind != "constant":
         warn(
             f"the learning rate stays flat at {recipe.schedule.floor:g} after step {recipe.schedule.decay}. "

@@ -13,6 +13,10 @@ from tests import tiny
         ("8x1x1", {"batch__micro": 1}),
         ("1x4x2", {"batch__micro": 8, "parallel__recompute": "full"}),
         ("1x2x4", {}),
+        # As on a GPU: ZeRO 2 and 3 with unrolled layers. This vocabulary is large enough to be padded to tiles.
+        ("fsdp=2,tensor=2", {"parallel__unroll": 64, "parallel__sequence": True, "model__vocab": 2101}),
+        pytest.param("fsdp=2", {"parallel__unroll": 64, "parallel__recompute": "full"}, marks=pytest.mark.slow),
+        pytest.param("fsdp=2,pipe=2", {"parallel__unroll": 64, "parallel__zero": 2}, marks=pytest.mark.slow),
         pytest.param("2x2x2", {"batch__micro": 1, "parallel__recompute": "full"}, marks=pytest.mark.slow),
         pytest.param("2x2x2", {"batch__micro": 8}, marks=pytest.mark.slow),
         pytest.param("8x1x1", {"batch__micro": 2}, marks=pytest.mark.slow),

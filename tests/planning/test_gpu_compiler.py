@@ -61,6 +61,12 @@ def test_recompute_saves_memory_though_the_layers_are_unrolled(compiled):
     assert recomputed["memory_bytes"]["total"] == pytest.approx(recomputed["compiled_peak_bytes"], rel=0.15)
 
 
+def test_the_memory_is_as_estimated_with_blockwise_attention(compiled):
+    found, _ = compiled("--model.dropout 0.1")
+    assert found["attention"] == "blockwise"
+    assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.15)
+
+
 def test_no_product_sees_an_unpadded_vocabulary_or_float32_logits(compiled):
     shapes = {kernel.instruction.shape for kernel in compiled("")[1].kernels()}
     assert any(shape.startswith("(bf16[16384,8064]") for shape in shapes)

@@ -90,7 +90,7 @@ def test_the_searchs_quick_counts_and_the_states_size_are_close_to_the_steps():
         assert sum(quick.by_axis(axis).values()) == pytest.approx(sum(exact.by_axis(axis).values()), rel=0.25), axis
     stored = program.partition.stored
     shards = [sharding.shard_shape(stored[key].shape) for key, sharding in program.state_shardings.params.items()]
-    assert estimate_memory(*arguments, "gpu")["masters"] == 4 * sum(map(math.prod, shards))
+    assert estimate_memory(*arguments, "gpu", "blockwise")["masters"] == 4 * sum(map(math.prod, shards))
 
 
 @pytest.mark.parametrize("name", ["gpt3-1.3b", "gpt3-6.7b"])
@@ -130,6 +130,18 @@ def test_speed_and_duration_follow_from_the_steps_time(planned):
     assert found["estimated_utilisation"] == pytest.approx(rate * flops_a_token / (8 * 990e12), rel=0.01)
 
 
+@pytest.mark.parametrize("flags", ["--model.dropout 0.1", "--parallel.unroll 1"])
+def test_blockwise_attention_and_a_scan_are_planned_to_be_slower(planned, flags):
+    usual, found = (planned(CONFIGS / "gpt2-124m.yaml", *words.split()) for words in ("", flags))
+    assert found["estimated_step_seconds"] > 1.1 * usual["estimated_step_seconds"]
+    assert ("attention-dropout 0" in (found["why_not_fused"] or "")) == ("dropout" in flags)
+
+
+def test_the_program_replaces_no_other_file(refusal, tmp_path):
+    (config := tmp_path / "mine.yaml").write_text("steps: 3")
+    assert "is no compiled program" in refusal(["plan", "--hlo", config]) and config.read_text() == "steps: 3"
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -137,8 +149,9 @@ def test_speed_and_duration_follow_from_the_steps_time(planned):
         ("--target H100:2x4", "only a TPU takes a topology"),
         ("--target v5e:2x2 --mesh 2x2x2", "the target has 4"),
         ("--devices 7", "no layout of 7 devices"),
+        ("--devices 16 --mesh 8x1x1", "has 8 devices, but --devices is 16"),
         ("--compile --target v5e", "needs a TPU topology"),
-        ("--compile --target V100", "knows the GPUs A100, H100, H200, B200"),
+        ("--compile --target V100", "knows the GPUs A100, A100-40GB, H100, H200, B200"),
         ("--hlo no/such/folder/step.hlo", "a folder that can be written"),
     ],
 )

@@ -86,8 +86,7 @@ def test_a_norm_takes_float16_activations_near_300():
 def test_the_loss_takes_large_logits_and_its_softmax_is_float32(stored):
     rng = np.random.default_rng(0)
     table, x = (jnp.asarray(20 * rng.standard_normal(shape), jnp.bfloat16) for shape in [(9, 16), (1, 9, 16)])
-    layer = Logits(9)
-    layer.dtype = jnp.dtype(stored)
+    layer = Logits(9, jnp.dtype(stored))
 
     def loss(live):
         return layer.cross_entropy(x, Weight.plain(table), jnp.arange(9)[None], live[None], Stream())
