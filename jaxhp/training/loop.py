@@ -93,7 +93,8 @@ class Loop:
             return every > 0 and self.step % every == 0
 
         if self.job.corpus.validation and (due(self.config.eval.every) or self.step == self.config.steps):
-            self._record_until(1)
+            while len(self.pending) > 1:  # not `_record_until`, which near the limit of skips would take this step too
+                self._record()
             self._record(with_validation=True)
             self.save_is_due |= self.step in best(list(self.val_losses), self.val_losses, saves.keep_best)
         self._record_until(IN_FLIGHT)

@@ -15,6 +15,8 @@ from jaxhp.config.yaml_file import read_settings, settings_text
 from jaxhp.errors import InputError, RunError
 from jaxhp.paths import absolute
 
+_ALWAYS_STORED = {"mesh", "batch.local", "batch.micro", "batch.accumulation", "model.max_context", "precision.compute"}
+
 
 class RunDirectory:
     def __init__(self, path: str | Path) -> None:
@@ -43,7 +45,13 @@ class RunDirectory:
         """Empty if there is no run here."""
         with self._writable():
             if self.config.is_file() and self.checkpoints.is_dir():
-                return read_settings(self.config)
+                settings = read_settings(self.config)
+                if not self.steps() and not settings.keys() >= _ALWAYS_STORED:
+                    raise InputError(
+                        f"out is {self.path}, which holds a config.yaml that jaxhp did not write. It would be "
+                        "overwritten: choose another --out."
+                    )
+                return settings
             occupied = self.checkpoints.is_dir() and any(self.checkpoints.iterdir())
             if occupied or any(path.exists() for path in (self.config, self.metrics, self.tokenizer)):
                 raise InputError(
@@ -60,6 +68,9 @@ class RunDirectory:
         """Creates the directory and locks it. The system drops the lock when its holder dies."""
         from filelock import FileLock, Timeout
 
+        if os.sep == "/" and "\\" in str(self.path) and not self.steps():
+            # TensorStore reads it as a slash, and would write the checkpoints' arrays to another folder.
+            raise InputError(f"out is {self.path}, but a checkpoint's path cannot hold a backslash. Choose another.")
         lock = FileLock(self.path / ".lock")
         with self._writable():
             self.checkpoints.mkdir(parents=True, exist_ok=True)

@@ -127,3 +127,22 @@ def test_utilisation_is_shown_only_where_the_peak_is_known():
     at_half_peak = 16 * 16 * recipe.architecture.token_flops() / 990e12
     assert "MFU 50.0%" in Pace(recipe, "NVIDIA H100 80GB HBM3").after(at_half_peak, 1)
     assert Pace(recipe, "cpu").after(2.0, 45) == "128 tokens/s  0:01:30 left"
+
+
+def test_an_evaluation_one_skip_short_of_the_limit_is_recorded(tmp_path, text):
+    lines = runs.train(tmp_path, text, "--precision.loss-scale.max-skips 1 --eval.every 5")
+    assert [line["step"] for line in lines if "val_loss" in line] == [5, 10, 12]
+
+
+def test_a_project_folder_that_looks_like_a_run_is_left_alone(tmp_path, text, refusal):
+    own = {"config.yaml": "steps: 2  # keep short\n", "checkpoints/old.pt": "weights", "tokenizer/spm.model": "mine"}
+    for name, content in own.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert "config.yaml that jaxhp did not write" in refusal(runs.arguments(tmp_path, text))
+    assert {str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.rglob("*.*")} == own
+
+
+def test_a_backslash_in_a_new_runs_path_is_refused(tmp_path, text, refusal):
+    assert "backslash" in refusal(runs.arguments(tmp_path / "runs\\first", text))
+    assert not any(tmp_path.iterdir())
