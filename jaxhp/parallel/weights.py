@@ -139,8 +139,9 @@ def _dense_backward(formula: str, use: Use, dtype: DTypeLike, saved: Any, dy: Ar
     x, value = saved
     left, right, out = formula.replace("->", ",").split(",")
     if use.gather is not None:
-        # Or XLA would keep the forward pass's gathered copy alive. It does not wait for `dy`, so it can be prefetched.
-        value = jax.lax.optimization_barrier(value)
+        # Or XLA would reuse the forward pass's gathered copy, or gather once for all microbatches, and hold it whole.
+        # Tied to `x` and not to `dy`, the gather can start early.
+        value, x = barrier((value, x))
     dy = dy.astype(x.dtype)
     dx = product(f"{out},{right}->{left}", dy, _whole(value, use), x.dtype)
     return dx, None, _owned(product(f"{left},{out}->{right}", x, dy, use.gradient), use)
