@@ -1,29 +1,37 @@
 """What a released version stored still opens, whole.
 
 Each `format-N` folder was written by the release that introduced that format. It holds runs that were stopped halfway,
-and in `RUN.unbroken.json` the metrics of the same run left alone. Their data is in `format-1`. Never rewrite one. When
-the format changes, add a folder with a run that uses what is new.
+and in `RUN.unbroken.json` the metrics of the same run left alone. Never rewrite one. When the format changes,
+add a folder with a run that uses what is new.
 """
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import jaxhp
 from jaxhp.cli import main
+from jaxhp.model.lora import declare
 from jaxhp.storage.manifest import FORMAT_VERSION
-from tests import runs
+from tests import own, runs, tiny
+from tests.released import parts
 
 HERE = Path(__file__).parent
-RUNS = {
-    "format-1/run": ["prepared"],
-    "format-1/llama-experts": ["prepared-documents"],
-    "format-1/fork": ["prepared-documents"],
-    "format-2/mixed": ["documents.jsonl", "prepared"],  # a fork of format-1/run, with a second source
+RUNS = {  # and their data
+    "format-1/run": ["format-1/prepared"],
+    "format-1/llama-experts": ["format-1/prepared-documents"],
+    "format-1/fork": ["format-1/prepared-documents"],
+    "format-2/mixed": ["format-1/documents.jsonl", "format-1/prepared"],  # a fork of format-1/run, with a second source
+    "format-2/lora": ["format-2/prepared-chats"],
+    "format-2/muon": ["format-1/prepared"],
+    "format-2/own-model": [],
+    "format-2/custom-gpt": ["format-1/prepared"],
+    "format-2/exact": ["format-1/prepared"],  # begun on two replicas
 }
+CODE = {"format-2/own-model": parts.own_model, "format-2/custom-gpt": parts.custom_gpt}
 
 
 @pytest.fixture
@@ -38,12 +46,16 @@ def test_every_format_has_a_run():
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_resumes_with_the_recorded_metrics(tmp_path, name):
     run = shutil.copytree(HERE / name, tmp_path / "run")
-    jaxhp.train(jaxhp.Config(out=run, mesh="1x1x1", data={"train": [HERE / "format-1" / data for data in RUNS[name]]}))
+    data = {"data": {"train": [HERE / path for path in RUNS[name]]}} if RUNS[name] else {}
+    with own.default_promotion() if name in CODE else nullcontext():
+        jaxhp.train(jaxhp.Config(out=run, mesh="1x1x1", **data), **CODE.get(name, dict)())
     found, expected = runs.metrics(run), json.loads((HERE / f"{name}.unbroken.json").read_text())
     assert len(found) == len(expected)
     for line, recorded in zip(found, expected, strict=True):
+        assert line.keys() >= recorded.keys()
         for key, value in recorded.items():
-            np.testing.assert_allclose(line[key], value, rtol=1e-5, err_msg=f"{key} of step {line['step']}")
+            if key != "checksum":  # bits belong to one processor and one version of JAX
+                assert line[key] == (value and pytest.approx(value, rel=1e-5, abs=0)), f"{key} of step {line['step']}"
 
 
 def test_a_checkpoint_evaluates_and_samples_as_it_did(released):
@@ -58,3 +70,17 @@ def test_the_same_documents_are_prepared_into_the_same_tokens(released):
     words = ["prepare", released / "documents.jsonl", "--tokenizer", then / "tokenizer.json", "--out", now]
     assert main(list(map(str, words))) == 0
     assert (now / "tokens.bin").read_bytes() == (then / "tokens.bin").read_bytes()
+
+
+def test_the_same_conversations_are_prepared_into_the_same_tokens(tmp_path):
+    then, now = HERE / "format-2/prepared-chats", tmp_path / "again"
+    words = ["prepare", HERE / "format-2/chats.jsonl", "--tokenizer", then, "--out", now]
+    assert main(list(map(str, words))) == 0
+    assert (now / "tokens.bin").read_bytes() == (then / "tokens.bin").read_bytes()
+
+
+@pytest.mark.parametrize(("family", "names"), json.loads((HERE / "parameter-names.json").read_text()).items())
+def test_each_family_names_its_parameters_as_checkpoints_do(family, names):
+    experts = {"model__experts": 4} if any("router" in name for name in names) else {}
+    recipe = tiny.recipe(model__family=family, model__layers=1, model__tie_embeddings=False, **experts)
+    assert sorted(declare(recipe)) == names
