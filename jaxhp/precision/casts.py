@@ -16,6 +16,7 @@ from jaxhp.precision.pytrees import Args, Kwargs, PyTree
 T = TypeVar("T")
 
 ROUNDING = "jaxhp_rounding"  # the named scope of the casts that are made for the sake of a half-precision product
+ARGUMENT = "jaxhp_argument"  # the scope, around that one, of the cast of a call's first argument
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,8 @@ class Casts:
         if inputs == FLOAT32:
             passed = [cast(argument, FLOAT32) for argument in given]
         else:  # later arguments may be targets, times or masks, which rounding would harm
-            passed = [_round(first, inputs) for first in args[:1]] + given[len(args[:1]) :]
+            with jax.named_scope(ARGUMENT):
+                passed = [_round(first, inputs) for first in args[:1]] + given[len(args[:1]) :]
         copies = [new for old, new in zip(given, passed, strict=True) if new is not old]
         before = _leaves(copies)
         result = function(*passed[: len(args)], **dict(zip(kwargs, passed[len(args) :], strict=True)))

@@ -1,18 +1,23 @@
 """Reads a jaxpr for arithmetic that half precision gets wrong."""
 
 from collections.abc import Iterator
+from enum import IntEnum
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from jaxhp.precision.casts import ROUNDING
+from jaxhp.precision.casts import ARGUMENT, ROUNDING
 
 HALF = FLOAT16, BFLOAT16 = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 PRODUCTS = {"dot_general", "conv_general_dilated"}
 CAST = "convert_element_type"
 MOVES = {CAST, "reshape", "broadcast_in_dim", "squeeze", "transpose", "slice", "dynamic_slice"}  # compute nothing
+# These give the same result whether their operands are rounded before them or after.
+SELECTIONS = MOVES | {"concatenate", "split", "pad", "rev", "gather", "select_n", "max", "min", "neg", "abs", "pvary"}
+SCALINGS = {"mul", "div", "square", "integer_pow"}
+ROUNDED_ARGUMENT = "with its float32 argument"
 
 # A norm's statistics, and positions and angles: bfloat16 cannot count beyond 256.
 NEED_DIGITS = {"sqrt", "rsqrt", "sin", "cos", "iota", "cumsum"}
@@ -22,7 +27,8 @@ IN_RANGE = (["exp", "sub"], ["exp", "neg", "abs"], ["reduce_sum", "exp"], ["log"
 
 def find_hazard(jaxpr: Jaxpr) -> str | None:
     """The first thing that `jaxpr` computes in half precision and should not, such as `a square`."""
-    return next((hazard for inner in _nested(jaxpr) for hazard in (*_operations(inner), *_rounded_inputs(inner))), None)
+    hazards = (hazard for inner in _nested(jaxpr) for hazard in (*_operations(inner), *_rounded_inputs(inner)))
+    return next(hazards, None) or (ROUNDED_ARGUMENT if _computes_with_argument(jaxpr, {}) else None)
 
 
 def count_half_products(jaxpr: Jaxpr) -> int:
@@ -72,6 +78,53 @@ def _rounded_inputs(jaxpr: Jaxpr) -> Iterator[str]:
             products.append(equation)
     if products and not any(map(_is_half_product, products)):
         yield "the operands of a float32 product"
+
+
+class _Stage(IntEnum):
+    """How far a value has come from the argument that `decorate` rounded."""
+
+    UNRELATED = 0
+    DERIVED = 1  # such as its norm
+    ARGUMENT = 2  # its own numbers, perhaps in other places
+    PRODUCT = 3  # it follows from a product, so it would be in half precision anyway
+
+
+def _computes_with_argument(jaxpr: Jaxpr, stages: dict[Var, _Stage]) -> bool:
+    """Whether anything but a product takes the rounded argument. Readings of 1013 +- 0.2 do not survive `x - 1013`.
+
+    It may be added to a product's result, and scaled by its own norm. Fills in `stages`.
+    """
+
+    def stage_of(atom: Var | Literal) -> _Stage:
+        return _Stage.UNRELATED if isinstance(atom, Literal) else stages.get(atom, _Stage.UNRELATED)
+
+    for equation in jaxpr.eqns:
+        name, operands = equation.primitive.name, list(map(stage_of, equation.invars))
+        stage = max(operands, default=_Stage.UNRELATED)
+        bodies = [body for body in jaxprs_in_params(equation.params) if len(body.outvars) == len(equation.outvars)]
+        if ARGUMENT in str(equation.source_info.name_stack):
+            stage = _Stage.ARGUMENT
+        elif name in PRODUCTS:
+            stage = _Stage.PRODUCT
+        elif bodies:
+            for body in bodies:  # its arguments are the last of the operands
+                stages.update(zip(reversed(body.invars), reversed(operands), strict=False))
+                if _computes_with_argument(body, stages):
+                    return True
+                stages.update(zip(equation.outvars, map(stage_of, body.outvars), strict=True))
+            continue
+        elif stage is _Stage.ARGUMENT and name not in SELECTIONS and not _enlarges(equation):
+            if name not in SCALINGS or _Stage.UNRELATED in operands:
+                return True
+            stage = _Stage.DERIVED
+        stages.update(dict.fromkeys(equation.outvars, stage))
+    return False
+
+
+def _enlarges(equation: JaxprEqn) -> bool:
+    """Whether it multiplies by a constant of 1 or more. A smaller one may be there to bring a large input in range."""
+    factors = [operand.val for operand in equation.invars if isinstance(operand, Literal)]
+    return equation.primitive.name == "mul" and any(np.abs(factor).min() >= 1 for factor in factors)
 
 
 def _history(equation: JaxprEqn | None, producers: dict[Var, JaxprEqn]) -> list[JaxprEqn]:

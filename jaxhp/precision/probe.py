@@ -13,7 +13,7 @@ from flax.typing import PathParts
 from jax.extend.core import Jaxpr
 
 from jaxhp.precision.casts import cast, is_nnx
-from jaxhp.precision.hazards import HALF, count_half_products, find_hazard
+from jaxhp.precision.hazards import HALF, ROUNDED_ARGUMENT, count_half_products, find_hazard
 from jaxhp.precision.pytrees import Args, Kwargs, PyTree
 
 T = TypeVar("T")
@@ -136,6 +136,8 @@ def _judge(call: _Call) -> Verdict | None:
     if hazard is None:
         return Verdict(variables=half.variables)
     advice = "Cast that operand to float32 in the module's code, and the result back."
+    if hazard == ROUNDED_ARGUMENT:
+        advice = "Prepare that argument before the call, and pass what the products take."
     try:
         wide_jaxpr, wide = call.trace(wide=True)
     except Exception:

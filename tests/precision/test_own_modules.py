@@ -175,6 +175,31 @@ def test_an_input_that_a_module_takes_to_float32_is_not_rounded_first(level):
     assert_near(router(1e5 * X), 1e5 * X @ random(WIDTH, WIDTH), 1e-6 if level == "O1" else 1e-3)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    ("readings", "prepare"),
+    [
+        (1013 + 0.2 * X, lambda x: (x - 1013.25) / 0.2),
+        (1013 + 0.2 * X, lambda x: (x.astype(jnp.float32)[..., ::-1] - 1013) * 5),
+        (1013 + 0.2 * X, lambda x: jax.nn.standardize(x, algorithm="stable")),
+        (1013 + 0.2 * X, lambda x: jnp.diff(x, append=x[..., :1])),
+        (1013 + 0.2 * X, lambda x: jnp.where(x > 1013, 1.0, -1.0)),
+        (1e6 * X, lambda x: x / 5e4),
+    ],
+    ids=["constants", "a cast first", "its own statistics", "differences", "a threshold", "a large unit"],
+)
+def test_an_input_keeps_its_dtype_until_a_product_takes_it(readings, prepare, dtype):
+    def make():
+        return own_matrix(lambda m, x: prepare(x) @ m.w[...])
+
+    assert_near(forward(jaxhp.decorate(make(), dtype=dtype), readings), forward(make(), readings), 1e-2)
+
+
+def test_an_input_that_goes_straight_to_a_product_is_rounded_for_it():
+    model = own_matrix(lambda m, x: x + nnx.relu(x.reshape(-1, WIDTH)).reshape(x.shape) @ m.w[...])
+    assert products(jaxhp.decorate(model)) == ["float16"]
+
+
 @pytest.mark.parametrize(
     "angles",
     [
