@@ -32,7 +32,7 @@ def step(state, batch):
     return state._replace(params=params, step=state.step + 1), report
 
 
-def evaluate(params, frozen, batch):
+def evaluate(params, frozen, batch, first):
     """The mean token id."""
     total = (batch.ids[:, 1:].astype(jnp.float32) * batch.loss_weights).sum()
     return {"loss": Mean(total, batch.loss_weights.sum())}
@@ -48,7 +48,7 @@ def _program(recipe, mesh):
         made = _programs[key] = gpt_program(recipe, mesh)
         state, batch = made.state_shardings, made.shardings(made.partition.batch_spec)
         made.step = jax.jit(step, in_shardings=(state, batch), out_shardings=(state, None))
-        made.evaluate = jax.jit(evaluate, in_shardings=(state.params, state.frozen, batch))
+        made.evaluate = jax.jit(evaluate, in_shardings=(state.params, state.frozen, batch, None))
     _programs[key].recipe = recipe
     return _programs[key]
 

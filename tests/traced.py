@@ -2,6 +2,7 @@
 
 import jax
 import jax.extend
+from jax.interpreters.partial_eval import dce_jaxpr
 
 
 def equations(jaxpr):
@@ -16,6 +17,13 @@ def operands(function, *args, of=("dot_general", "conv_general_dilated")):
     jitted = function if isinstance(function, jax.stages.Wrapped) else jax.jit(function)
     found = equations(jitted.trace(*args).jaxpr.jaxpr)
     return [[operand.aval for operand in equation.invars] for equation in found if equation.primitive.name in of]
+
+
+def used_operands(jitted, *args):
+    """The same for the products whose results are used."""
+    jaxpr = jitted.trace(*args).jaxpr.jaxpr
+    found = equations(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0])
+    return [[operand.aval for operand in one.invars] for one in found if one.primitive.name == "dot_general"]
 
 
 def dtypes(types):

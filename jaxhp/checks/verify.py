@@ -106,8 +106,7 @@ def verify_settings(settings: Flat, own: OwnParts) -> Verification:
         f"in float32{dropout}."
     )
 
-    with jax.default_matmul_precision("highest"):  # a GPU's default for float32 is coarser than the tolerances
-        differences = list(compare(tested, devices, own))
+    differences = list(compare(tested, devices, own))
     # A wrong gradient makes the later checks meaningless, so the first step with a mismatch speaks.
     failed = next((difference.step for difference in differences if difference.ratio > 1), None)
     worst = max((d for d in differences if failed in (None, d.step)), key=lambda difference: difference.ratio)

@@ -44,8 +44,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _one_sequence_at_a_time(given: Flat) -> Flat:
-    """The run's own microbatch may fill the device's memory, and the float32 reference needs twice as much."""
-    split = given | {"batch.micro": 1}
+    """The run's own microbatch may fill the device's memory, and the float32 reference needs twice as much.
+
+    An exact run would refuse that change, and an audit has no use for its bits.
+    """
+    split = given | {"batch.micro": 1, "exact": False}
     if "batch.micro" in given and "batch.accumulation" in given:  # together they set the size of the batch
         split["batch.accumulation"] *= given["batch.micro"]
     else:

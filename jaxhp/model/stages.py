@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from jaxhp.config.architecture import LayerAttention
-from jaxhp.data.windows import Tokens
 from jaxhp.errors import InputError
 from jaxhp.layers.dense import PRODUCT
 from jaxhp.layers.parameters import bind
@@ -18,7 +17,7 @@ from jaxhp.model.gpt import GPT, Block
 from jaxhp.modules.template import Template
 from jaxhp.parallel.context import all_positions, own_positions
 from jaxhp.parallel.stack import Stack, rules_by_layer
-from jaxhp.parallel.stages import Mean, Means, Statistics
+from jaxhp.parallel.stages import Mean, Means, Microbatch, Statistics
 from jaxhp.parallel.tensor import Residual
 from jaxhp.parallel.weights import Weights
 from jaxhp.precision.policy import FLOAT32, Rule
@@ -40,11 +39,10 @@ def stream_dtype(policy: dict[str, Rule]) -> np.dtype:
 class GPTStages:
     """Implements `Stages`. What passes between the blocks is the residual stream, `[example, position, width]`."""
 
-    def __init__(self, task: "GPTTask", batch: Tokens, seeds: Array, training: bool) -> None:
+    def __init__(self, task: "GPTTask", training: bool) -> None:
         arch, custom, layout = task.arch, task.custom, task.partition.layout
         self._task, self._training = task, training
-        self._ids, self._loss_weights, self._positions = jax.tree.map(jnp.asarray, batch)
-        self._seeds = seeds if training and (arch.dropout or arch.attention_dropout or custom.mlp) else None
+        self._draws = training and bool(arch.dropout or arch.attention_dropout or custom.mlp)
         self._outside = GPT(arch, blocks=False)
         self._residual = Residual(layout.sequence)
         self.runs_user_code = bool(custom.attention or custom.mlp)
@@ -55,24 +53,24 @@ class GPTStages:
         products = jax.checkpoint_policies.save_only_these_names(PRODUCT)
         self._stack = Stack(task.partition, self._kinds, self._block, products, self.runs_user_code)
 
-    def embed(self, shared: Weights, microbatch: Array) -> Array:
-        call = LayerCall(self._residual, _of(self._seeds, microbatch), positions=_of(self._positions, microbatch))
-        tokens = own_positions(self._ids[microbatch][:, :-1])
+    def embed(self, shared: Weights, microbatch: Microbatch) -> Array:
+        call = LayerCall(self._residual, self._seeds(microbatch), positions=microbatch.rows.positions)
+        tokens = own_positions(microbatch.rows.ids[:, :-1])
         return bind(self._outside, shared).embed(tokens, call, stream_dtype(self._task.policy))
 
     def stage(
-        self, slots: list[Weights], x: Array, microbatch: Array, chunk: Array
+        self, slots: list[Weights], x: Array, microbatch: Microbatch, chunk: Array
     ) -> tuple[tuple[Array, Array], Statistics]:
-        counts = self._loss_weights[microbatch].sum(-1)  # [example]
-        extras = counts, _of(self._positions, microbatch)
-        y, statistics = self._stack.run(slots, x, chunk, _of(self._seeds, microbatch), extras)
+        counts = microbatch.rows.loss_weights.sum(-1)  # [example]
+        extras = counts, microbatch.rows.positions
+        y, statistics = self._stack.run(slots, x, chunk, self._seeds(microbatch), extras)
         balance = statistics.sums.get("balance_loss", jnp.zeros(())).sum()
         return (y, balance * self._task.arch.balance_weight), statistics
 
-    def head(self, shared: Weights, y: Array, microbatch: Array, factor: Array) -> tuple[Array, Means]:
+    def head(self, shared: Weights, y: Array, microbatch: Microbatch, factor: Array) -> tuple[Array, Means]:
         gpt = bind(self._outside, shared)
-        all_targets = self._ids[microbatch][:, 1:]
-        targets, loss_weights = own_positions(all_targets), own_positions(self._loss_weights[microbatch])
+        all_targets = microbatch.rows.ids[:, 1:]
+        targets, loss_weights = own_positions(all_targets), own_positions(microbatch.rows.loss_weights)
         hidden, count = gpt.final_norm(y), loss_weights.sum()
         logits_dtype, z_weight = (self._task.logits, self._task.arch.z_loss) if self._training else (FLOAT32, 0)
         scaled = loss_weights * factor
@@ -95,6 +93,9 @@ class GPTStages:
             loss += means[name].total * factor
         return loss, means
 
+    def _seeds(self, microbatch: Microbatch) -> Array | None:
+        return microbatch.seeds if self._draws else None
+
     def _block(
         self, kind: Kind, weights: Weights, x: Array, seeds: Array | None, extras: tuple[Array, Array | None]
     ) -> tuple[Array, Statistics]:
@@ -112,7 +113,3 @@ class GPTStages:
         # A metric is a mean over a device's positions, and alike on every tensor device. So each reports its share.
         sums = {name: (values * counts).sum() / c.size(("context", "tensor")) for name, values in call.metrics.items()}
         return y, Statistics(call.peaks | {"output": peak(y)}, sums)
-
-
-def _of(array: Array | None, microbatch: Array) -> Array | None:
-    return None if array is None else array[microbatch]

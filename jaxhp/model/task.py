@@ -77,8 +77,8 @@ class GPTTask:
             for key, leaf in self.partition.stored.items()
         }
 
-    def stages(self, shared: Weights, batch: Tokens, seeds: Array, training: bool) -> GPTStages:
-        return GPTStages(self, batch, seeds, training)
+    def stages(self, shared: Weights, training: bool) -> GPTStages:
+        return GPTStages(self, training)
 
     def has_inner_loops(self, training: bool) -> bool:
         layout, mesh = self.partition.layout, self.partition.layout.mesh

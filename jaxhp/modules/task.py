@@ -24,7 +24,7 @@ from jaxhp.modules.stand_ins import BlockInputs, blocks_of, given_to_blocks, ret
 from jaxhp.modules.template import Template
 from jaxhp.parallel.partition import Partition
 from jaxhp.parallel.stack import Stack, must_scan, rules_by_layer
-from jaxhp.parallel.stages import Activations, Means, Statistics
+from jaxhp.parallel.stages import Activations, Means, Microbatch, Statistics
 from jaxhp.parallel.weights import Arrays, Weights
 from jaxhp.precision.casting import decorate
 from jaxhp.precision.policy import FLOAT32, Rule, dtype_policy
@@ -81,8 +81,8 @@ class ModuleTask:
     def initial_params(self, seed: Array) -> Arrays:
         return self.partition.stack(initial_parameters(self._build, seed), jnp)
 
-    def stages(self, shared: Weights, batch: Rows, seeds: Array, training: bool) -> "ModuleStages":
-        return ModuleStages(self, shared, batch, seeds, training)
+    def stages(self, shared: Weights, training: bool) -> "ModuleStages":
+        return ModuleStages(self, shared, training)
 
     def has_inner_loops(self, training: bool) -> bool:
         return self.partition.layout.mesh.tensor > 1  # the model may call jaxhp's layers in a scan of its own
@@ -120,46 +120,45 @@ class ModuleStages:
 
     runs_user_code = True
 
-    def __init__(self, task: ModuleTask, shared: Weights, batch: Rows, seeds: Array, training: bool) -> None:
-        self._task, self._shared, self._batch, self._seeds, self._training = task, shared, batch, seeds, training
+    def __init__(self, task: ModuleTask, shared: Weights, training: bool) -> None:
+        self._task, self._shared, self._training = task, shared, training
         products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
         self._stack = Stack(task.partition, task.kinds, self._block, products, self.runs_user_code)
 
-    def embed(self, shared: Weights, microbatch: Array) -> BlockInputs | None:
+    def embed(self, shared: Weights, microbatch: Microbatch) -> BlockInputs | None:
         if not self._task.kinds:
             return None
         inputs = self._block_inputs(shared, microbatch)
         return replace(inputs, x=_widened(inputs.x), others=[])
 
     def stage(
-        self, slots: list[Weights], x: BlockInputs | None, microbatch: Array, chunk: Array
+        self, slots: list[Weights], x: BlockInputs | None, microbatch: Microbatch, chunk: Array
     ) -> tuple[tuple[BlockInputs | None, Array], Statistics]:
         if x is not None:
             others = self._block_inputs(self._shared, microbatch).others if x.has_others else []
-            x, _ = self._stack.run(slots, x, chunk, self._seeds[microbatch], others)
+            x, _ = self._stack.run(slots, x, chunk, microbatch.seeds, others)
         return (x, jnp.zeros(())), Statistics({}, {})
 
-    def head(self, shared: Weights, y: BlockInputs | None, microbatch: Array, factor: Array) -> tuple[Array, Means]:
+    def head(
+        self, shared: Weights, y: BlockInputs | None, microbatch: Microbatch, factor: Array
+    ) -> tuple[Array, Means]:
         def loss(model: nnx.Module, example: Example, y: BlockInputs | None) -> Means:
             if y is not None:
                 return_from_blocks(model, y.x)
             return means_of(self._task.loss, model, example)
 
-        examples, present = self._rows(microbatch)
-        means = self._task.outside.on_each_example(loss, shared, self._seeds[microbatch], self._training, examples, y)
+        examples, present = microbatch.rows
+        means = self._task.outside.on_each_example(loss, shared, microbatch.seeds, self._training, examples, y)
         means = jax.tree.map(lambda values: jnp.where(present, values, np.float32(0)).sum(), means)
         return means["loss"].total * factor, means
 
-    def _rows(self, microbatch: Array) -> Rows:
-        return jax.tree.map(lambda leaf: leaf[microbatch], self._batch)
-
-    def _block_inputs(self, shared: Weights, microbatch: Array) -> BlockInputs:
+    def _block_inputs(self, shared: Weights, microbatch: Microbatch) -> BlockInputs:
         def embed(model: nnx.Module, example: Example) -> BlockInputs:
             self._task.loss(model, example)
             return given_to_blocks(model)
 
-        examples = self._rows(microbatch).examples
-        return self._task.outside.on_each_example(embed, shared, self._seeds[microbatch], self._training, examples)
+        examples = microbatch.rows.examples
+        return self._task.outside.on_each_example(embed, shared, microbatch.seeds, self._training, examples)
 
     def _block(
         self, kind: Kind, weights: Weights, x: BlockInputs, seeds: Array | None, others: list[Array]

@@ -14,7 +14,9 @@ from jax.typing import ArrayLike
 from jaxhp.errors import InputError
 from jaxhp.layers.parameters import by_name, constants, is_trained
 from jaxhp.modules.build import KEY_IMPL
+from jaxhp.modules.wide_gradients import with_wide_gradients
 from jaxhp.parallel.weights import Arrays, Weight, as_array
+from jaxhp.precision.hazards import HALF
 from jaxhp.spmd import collectives as c
 from jaxhp.spmd import noise
 from jaxhp.spmd.one_device import as_on_one_device
@@ -67,12 +69,15 @@ class Template:
 
         No example can then affect another, so it does not matter which of them share a device or a microbatch.
         """
+        params = {name: as_array(value) if isinstance(value, Weight) else value for name, value in weights.items()}
+        dtypes = {name: value.dtype for name, value in weights.items()}
 
         def one(params: Arrays, seed: Array, inputs: tuple[object, ...]) -> Result:
-            return function(self.filled(params, seed, training), *inputs)
+            module = self.filled({name: params[name].astype(dtypes[name]) for name in params}, seed, training)
+            return function(module, *inputs)
 
-        params = {name: as_array(value) if isinstance(value, Weight) else value for name, value in weights.items()}
-        result = as_on_one_device(jax.vmap(one, (None, 0, 0)), (*c.REPLICAS, "pipe"))(params, seeds, inputs)
+        each = with_wide_gradients(one) if any(dtype in HALF for dtype in dtypes.values()) else one
+        result = as_on_one_device(jax.vmap(each, (None, 0, 0)), (*c.REPLICAS, "pipe"))(params, seeds, inputs)
         if any("tensor" in c.varying_axes(leaf) for leaf in jax.tree.leaves(result)):
             raise InputError(
                 "the model or its loss reads a weight of one of jaxhp's layers directly, but a device holds only its "

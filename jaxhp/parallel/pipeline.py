@@ -17,11 +17,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxhp.parallel.pullbacks import Saved, SavedPasses
 from jaxhp.parallel.schedule import PipelineSchedule, Ticks
-from jaxhp.parallel.stages import Activations, Means, Stages, Statistics
+from jaxhp.parallel.stages import Activations, Means, Microbatch, Stages, Statistics
 from jaxhp.parallel.tick import Tick
 from jaxhp.parallel.weights import Arrays, Weights, masters
 from jaxhp.spmd import collectives as c
@@ -46,6 +46,7 @@ class Pipeline:
     """One stage's part in a step.
 
     Args:
+      microbatches: this replica's, stacked.
       shared: the weights outside the blocks. Every stage runs `embed` and `head`, on its shard of them or on a copy.
       chunks: this stage's blocks' weights, each with a leading dimension of `schedule.chunks`.
       new_order: makes the guard that keeps a tick's phases in turn on CPU (see `spmd.ordering`).
@@ -55,19 +56,20 @@ class Pipeline:
         self,
         model: Stages,
         schedule: PipelineSchedule,
+        microbatches: Microbatch,
         shared: Weights,
         chunks: list[Weights],
         new_order: Callable[[], Order],
     ) -> None:
         self._model, self._schedule, self._new_order = model, schedule, new_order
-        self._shared, self._chunks = shared, chunks
+        self._microbatches, self._shared, self._chunks = microbatches, shared, chunks
         self._first_chunk = jax.tree.map(lambda leaf: leaf[0], chunks)
         self._embed, self._head = jax.jit(model.embed), jax.jit(model.head)  # so that each is traced once
 
         # Examples of what a stage is given. Only their types are used, so the compiler drops their computation.
-        zero = jnp.int32(0)
-        self._blank = jax.tree.map(jnp.zeros_like, self._embed(shared, zero))
-        self._stage_inputs = (self._first_chunk, *jax.tree.map(partial(c.vary, axes="pipe"), (self._blank, zero, zero)))
+        first = jax.tree.map(lambda leaf: leaf[0], microbatches)
+        inputs = jax.tree.map(jnp.zeros_like, self._embed(shared, first)), first, jnp.int32(0)
+        self._stage_inputs = (self._first_chunk, *jax.tree.map(partial(c.vary, axes="pipe"), inputs))
 
     def evaluate(self) -> Means:
         """Runs the forward passes alone, and returns this replica's means, each `[tick]`."""
@@ -90,7 +92,7 @@ class Pipeline:
         passes = SavedPasses(self._model.stage, self._stage_inputs, schedule.ring_size, self._model.runs_user_code)
 
         @jax.jit
-        def head_gradient(shared: Weights, y: Activations, microbatch: Array) -> tuple[Means, Arrays, Activations]:
+        def head_gradient(shared: Weights, y: Activations, microbatch: Microbatch) -> tuple[Means, Arrays, Activations]:
             loss, pullback, means = jax.vjp(
                 lambda *args: self._head(*args, microbatch, factor), shared, y, has_aux=True
             )
@@ -98,7 +100,7 @@ class Pipeline:
             return means, masters(d_shared), dy
 
         @jax.jit
-        def embed_gradient(shared: Weights, dx: Activations, microbatch: Array) -> Arrays:
+        def embed_gradient(shared: Weights, dx: Activations, microbatch: Microbatch) -> Arrays:
             _, pullback = jax.vjp(lambda shared: self._embed(shared, microbatch), shared)
             return masters(*pullback(dx))
 
@@ -152,7 +154,9 @@ class Pipeline:
         """Embeds a new microbatch, runs this stage's chunk, and sends its output `y` to the next stage."""
         work = tick.forward_work
         x = tick.at_entry(self._embed, self._shared, otherwise=carry.x)
-        (y, _), statistics, saved = stage(tick.in_turn(self._chunk(work.chunk)), x, work.microbatch, work.chunk)
+        (y, _), statistics, saved = stage(
+            tick.in_turn(self._chunk(work.chunk)), x, tick.microbatch(work.microbatch), work.chunk
+        )
         statistics = tick.among_chunks(work, tick.unless_idle(work, statistics))
         return carry._replace(x=tick.send(y, by=1)), y, statistics, saved
 
@@ -174,13 +178,9 @@ class Pipeline:
             order = self._new_order()
             if start and stop - start == 1:  # in no loop of its own, it would not wait for the loop before it
                 order.done(carry)
-            return body(Tick(self._schedule, table, order.begin(row), order), carry)
+            return body(Tick(self._schedule, table, order.begin(row), self._microbatches, order), carry)
 
-        if stop - start == 1:  # on CPU, XLA finds a convolution's gradient far more slowly in a loop, even of one turn
-            carry, reported = turn(carry, jax.tree.map(lambda column: jnp.asarray(column[0]), table))
-            return carry, jax.tree.map(lambda leaf: leaf[None], reported)
-        # If the GPU compiler knew the table it would try to work out each row, and fail at a barrier in `begin`.
-        return lax.scan(turn, carry, self._new_order().begin(table))
+        return self._new_order().loop(turn, carry, table)
 
     def _chunk(self, number: Array) -> list[Weights]:
         if self._schedule.chunks == 1:

@@ -25,7 +25,8 @@ Extras: TypeAlias = Any  # a pytree of arrays that every block is given, and tha
 Keep = Callable[..., bool]  # for `jax.checkpoint`: whether to keep an operation's result for the backward pass
 
 _COPIES = frozenset(
-    "all_gather broadcast_in_dim convert_element_type pvary reshape retype rev slice squeeze transpose".split()  # noqa: SIM905
+    {"all_gather", "broadcast_in_dim", "convert_element_type", "pvary", "reshape", "retype", "rev", "slice", "squeeze"}
+    | {"stop_gradient", "transpose"}
 )
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxhp.parallel.schedule import PipelineSchedule, Ticks, Work
-from jaxhp.parallel.stages import Activations
+from jaxhp.parallel.stages import Activations, Microbatch
 from jaxhp.parallel.weights import Weights
 from jaxhp.spmd import collectives as c
 from jaxhp.spmd.ordering import Order
@@ -24,11 +24,14 @@ class Tick:
     Args:
       table: the rows of all the ticks in this loop, known while tracing.
       row: this tick's row, traced.
+      microbatches: all of this replica's, stacked.
     """
 
-    def __init__(self, schedule: PipelineSchedule, table: Ticks, row: Ticks, order: Order) -> None:
+    def __init__(
+        self, schedule: PipelineSchedule, table: Ticks, row: Ticks, microbatches: Microbatch, order: Order
+    ) -> None:
         self._stages, self._chunks = schedule.stages, schedule.chunks
-        self._table, self._row, self._order = table, row, order
+        self._table, self._row, self._microbatches, self._order = table, row, microbatches, order
         self._stage = c.index("pipe")
         self.forward_work = Work(*(column[self._stage] for column in row.forward))
         self.backward_work = Work(*(column[self._stage] for column in row.backward))
@@ -38,11 +41,14 @@ class Tick:
     def ring_read(self) -> Array:
         return self._row.read[self._stage]
 
+    def microbatch(self, number: Array) -> Microbatch:
+        return self._order.given(jax.tree.map(lambda leaf: leaf[number], self._microbatches))
+
     def at_entry(
-        self, embed: Callable[[Weights, Array], Activations], shared: Weights, otherwise: Activations
+        self, embed: Callable[[Weights, Microbatch], Activations], shared: Weights, otherwise: Activations
     ) -> Activations:
         """This stage's input: `embed(shared, microbatch)` if a microbatch enters the pipeline here and now."""
-        shared, microbatch = self.in_turn(shared), self._row.forward.microbatch[0]
+        shared, microbatch = self.in_turn(shared), self.microbatch(self._row.forward.microbatch[0])
         x = self._order.done(_when(self._table.embeds, self._row.embeds, lambda: embed(shared, microbatch)))
         return self._on_stage(0, self._row.embeds, x, otherwise)
 
@@ -99,13 +105,13 @@ class Tick:
         x: Activations,
     ) -> Tree:
         """Runs a phase of the shared weights on every stage, on the `x` of the first or last one."""
-        shared, x = self.in_turn(shared), self._order.next(x)
+        shared, x, microbatch = self.in_turn(shared), self._order.next(x), self.microbatch(work.microbatch[stage])
         source = self._stage == stage % self._stages
 
         def broadcast(part: Array) -> Array:
             return lax.psum(jnp.where(source, part, 0), "pipe")
 
-        results = _when(ticks, now, lambda: phase(shared, _across_stages(broadcast, x), work.microbatch[stage]))
+        results = _when(ticks, now, lambda: phase(shared, _across_stages(broadcast, x), microbatch))
         return self._order.done(results)
 
     def _on_stage(self, stage: int, now: Array, x: Activations, otherwise: Activations) -> Activations:

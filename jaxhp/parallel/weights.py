@@ -130,11 +130,8 @@ def read(weight: Weight) -> Array:
 
 
 def as_array(weight: Weight) -> Array:
-    """The parameter as a plain array in its compute dtype, for code that knows nothing of `Weight`.
-
-    That code finds its gradient in the same dtype, so each microbatch's is rounded before it joins the float32 sum.
-    """
-    array = _as_array(weight.use, weight.value, weight.master)
+    """The parameter as a plain float32 array, rounded to its compute dtype, for code that knows nothing of `Weight`."""
+    array = read(weight)
     if weight.use.unpadded is None:
         return array
     dim, length = weight.use.unpadded
@@ -211,15 +208,7 @@ def _passed_to_master(use: Use, _: None, dy: Array) -> tuple[None, Array | None]
     return None, _for_master(use, lambda: dy)
 
 
-_read.defvjp(lambda use, value, master: (_read(use, value, master), None), _passed_to_master)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _as_array(use: Use, value: Array, master: Array | None) -> Array:
-    return _whole(value, use)
-
-
-_as_array.defvjp(lambda use, value, master: (_whole(value, use), None), _passed_to_master)
+_read.defvjp(lambda use, value, master: (_whole(value, use).astype(jnp.float32), None), _passed_to_master)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

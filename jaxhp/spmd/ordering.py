@@ -6,15 +6,19 @@ JAX 0.10.2.) It does wait for data, so each phase of a step is made to depend on
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxhp.spmd.opaque import apart, barrier, call_opaque
 
 Tree = TypeVar("Tree")
+Turn = Callable[[Tree, Any], tuple[Tree, Any]]  # a loop's body, as for `lax.scan`
+
+_KEEP_LOOP = {"skip-simplify-while-loops_trip-count-one": "true"}  # XLA's name for it
 
 
 class Order:
@@ -27,9 +31,20 @@ class Order:
         self._on, self._gathers = on, gathers
         self._never: Array | None = None
 
-    def begin(self, inputs: Tree) -> Tree:
+    def loop(self, turn: Turn[Tree], carry: Tree, table: Any) -> tuple[Tree, Any]:
+        """`lax.scan`, but with no loop for one turn: on CPU a convolution's gradient is far slower in one."""
+        if len(jax.tree.leaves(table)[0]) > 1:
+            return lax.scan(turn, carry, table)
+        carry, results = turn(carry, jax.tree.map(lambda column: jnp.asarray(column[0]), table))
+        return carry, jax.tree.map(lambda leaf: leaf[None], results)
+
+    def begin(self, row: Tree) -> Tree:
         """For what tells one turn of a loop from another."""
-        return self.next(inputs)
+        return self.next(row)
+
+    def given(self, inputs: Tree) -> Tree:
+        """For what a phase is given from outside the loop."""
+        return inputs
 
     def done(self, results: Tree) -> Tree:
         """Whatever passes through `next` from now on waits for `results`."""
@@ -46,7 +61,7 @@ class Order:
         return jax.tree.map(lambda leaf: jnp.where(never, jnp.zeros_like(leaf), leaf), inputs)
 
     def next_weights(self, weights: Tree) -> Tree:
-        return self.next(weights) if self._gathers else weights
+        return self.given(self.next(weights) if self._gathers else weights)
 
     def next_gradients(self, gradients: Tree) -> Tree:
         return gradients
@@ -56,25 +71,42 @@ class Order:
 
 
 class Isolating(Order):
-    """Also keeps the compiler from fusing one phase with another, on every platform, and even when switched off.
+    """Also gives each phase the same kernels on every layout, on every platform, and even when switched off.
 
-    A product and a sum that share a kernel are rounded once, and otherwise twice. Cut off from what surrounds it, a
-    phase gets the same kernels in any loop or in none, and whichever collectives come before and after.
+    A product and a sum that share a kernel may be rounded once or twice, and any change to the kernel can decide which:
+    even the length of an array that it only slices. So a phase is cut off from what surrounds it, and sees nothing
+    whose shape or place depends on the number of microbatches.
     """
 
     _turn: Array | None = None
 
-    def begin(self, inputs: Tree) -> Tree:
-        inputs = apart(super().begin(inputs))
-        self._turn = jax.tree.leaves(inputs)[0]
-        return inputs
+    def loop(self, turn: Turn[Tree], carry: Tree, table: Any) -> tuple[Tree, Any]:
+        """A loop even for one turn. The compiler moves what is constant out of a loop, and otherwise into kernels."""
+        length = len(jax.tree.leaves(table)[0])
+        # With a spare row, even a single turn's row depends on the turn. If the GPU compiler knew the table it would
+        # try to work out each row, and fail at the barrier in `begin`.
+        table = apart(jax.tree.map(lambda column: jnp.concatenate([column, column[:1]]), table))
+
+        def counted(carry: tuple[Array, Tree], _: None) -> tuple[tuple[Array, Tree], Any]:
+            number, inner = carry
+            inner, results = turn(inner, jax.tree.map(lambda column: column[number], table))
+            return (number + 1, inner), apart(results)
+
+        (count, carry), results = lax.scan(counted, (jnp.int32(0), carry), length=length)
+        # The mark goes on the loop that made `count`, and the barrier keeps it from being dropped as unused.
+        return barrier((set_xla_metadata(count, **_KEEP_LOOP), carry))[1], results
+
+    def begin(self, row: Tree) -> Tree:
+        row = apart(super().begin(row))
+        self._turn = jax.tree.leaves(row)[0]
+        return row
+
+    def given(self, inputs: Tree) -> Tree:
+        """Tied to the turn, nothing that is computed from them alone is moved out of the loop."""
+        return jax.tree.map(lambda leaf: barrier((leaf, self._turn))[0], inputs)
 
     def done(self, results: Tree) -> Tree:
         return super().done(apart(results))
-
-    def next_weights(self, weights: Tree) -> Tree:
-        """Tied to the turn, nothing that is computed from them alone is moved out of the loop."""
-        return jax.tree.map(lambda leaf: barrier((leaf, self._turn))[0], super().next_weights(weights))
 
     def next_gradients(self, gradients: Tree) -> Tree:
         return self.next(gradients)  # adding them to their sums may send them to other devices

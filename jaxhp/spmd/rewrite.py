@@ -17,33 +17,45 @@ Rule = Callable[[core.JaxprEqn], Callable[..., list[Array]] | None]
 def rewritten(function: Callable[..., Result], rules: Mapping[str, Rule]) -> Callable[..., Result]:
     """Wraps a function of arrays that is not differentiated. `rules` are keyed by the names of primitives.
 
-    They apply at any depth, except inside a `shard_map` that the function calls.
+    They apply at any depth, except inside a `shard_map` or a Pallas kernel that the function calls.
     """
 
     def call(*args: Any) -> Result:
         traced, results = jax.make_jaxpr(function, return_shape=True)(*args)
-        leaves = core.jaxpr_as_fun(_within(traced, rules))(*jax.tree.leaves(args))
+        leaves = core.jaxpr_as_fun(_Rewriter(rules).within(traced))(*jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
     return call
 
 
-def _within(value: Any, rules: Mapping[str, Rule]) -> Any:
-    """`value` is a jaxpr, or a parameter of an equation that may hold some."""
-    if isinstance(value, core.Jaxpr):
-        return value.replace(eqns=[_replaced(equation, rules) for equation in value.eqns])
-    if isinstance(value, core.ClosedJaxpr):
-        return value.replace(jaxpr=_within(value.jaxpr, rules))
-    return tuple(_within(item, rules) for item in value) if type(value) is tuple else value
+class _Rewriter:
+    """A jaxpr that many equations call is rewritten once, so that JAX still lowers it once."""
+
+    def __init__(self, rules: Mapping[str, Rule]) -> None:
+        self._rules = rules
+        self._done: dict[int, Any] = {}  # by the `id` of the original, which the traced function keeps alive
+
+    def within(self, value: Any) -> Any:
+        """`value` is a jaxpr, or a parameter of an equation that may hold some."""
+        if not isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+            return tuple(map(self.within, value)) if type(value) is tuple else value
+        if id(value) not in self._done:
+            if isinstance(value, core.Jaxpr):
+                self._done[id(value)] = value.replace(eqns=list(map(self._equation, value.eqns)))
+            else:
+                self._done[id(value)] = value.replace(jaxpr=self.within(value.jaxpr))
+        return self._done[id(value)]
+
+    def _equation(self, equation: core.JaxprEqn) -> core.JaxprEqn:
+        if equation.primitive.name in ("shard_map", "pallas_call"):
+            return equation
+        rule = self._rules.get(equation.primitive.name)
+        if rule and (replacement := rule(equation)):
+            return _replaced(equation, replacement)
+        return equation.replace(params={name: self.within(value) for name, value in equation.params.items()})
 
 
-def _replaced(equation: core.JaxprEqn, rules: Mapping[str, Rule]) -> core.JaxprEqn:
-    if equation.primitive.name == "shard_map":
-        return equation
-    rule = rules.get(equation.primitive.name)
-    replacement = rule(equation) if rule else None
-    if replacement is None:
-        return equation.replace(params={name: _within(value, rules) for name, value in equation.params.items()})
+def _replaced(equation: core.JaxprEqn, replacement: Callable[..., list[Array]]) -> core.JaxprEqn:
     types: list[Any] = [var.aval for var in equation.outvars]
 
     def in_its_place(*inputs: Array) -> list[Array]:

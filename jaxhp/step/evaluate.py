@@ -40,11 +40,11 @@ def evaluate(
     totals: defaultdict[str, float] = defaultdict(float)
     counts: defaultdict[str, float] = defaultdict(float)
     read = read_or_pad if cluster.size() > 1 else source.batch
-    with read_ahead(read, map(choose, range(0, count, size))) as upcoming:
-        for batch in upcoming:
-            for name, mean in jax.device_get(
-                cluster.call(program.evaluate, params, frozen, program.place_batch(batch))
-            ).items():
+    firsts = range(0, count, size)
+    with read_ahead(read, map(choose, firsts)) as upcoming:
+        for first, batch in zip(firsts, upcoming, strict=True):
+            means = cluster.call(program.evaluate, params, frozen, program.place_batch(batch), np.int32(first))
+            for name, mean in jax.device_get(means).items():
                 totals[name] += float(mean.total)
                 counts[name] += float(mean.count)
             cluster.progressed()

@@ -18,7 +18,7 @@ from jaxhp.spmd.exact_sum import ExactSum
 from jaxhp.spmd.fixed_order import rounding_rules, rules_for
 from jaxhp.spmd.opaque import apart
 from jaxhp.spmd.ordering import Isolating, Order
-from jaxhp.spmd.rewrite import rewritten
+from jaxhp.spmd.rewrite import Rule, rewritten
 from jaxhp.step.sharded import Sharded
 
 
@@ -30,11 +30,11 @@ class ExactSharded(Sharded):
     def accumulator(self) -> ExactAccumulator:  # type: ignore[override]
         return ExactAccumulator(self.trained)
 
-    def as_compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return rewritten(function, rules_for(self.platform))
-
     def as_updating(self, update: Callable[..., Any]) -> Callable[..., Any]:
         return rewritten(update, rounding_rules())
+
+    def _rules(self) -> dict[str, Rule]:
+        return super()._rules() | rules_for(self.platform)
 
     def _sum(self, by_tick: Array, axes: c.Axes) -> Array:
         by_tick = c.vary(by_tick, axes)

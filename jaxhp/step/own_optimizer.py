@@ -87,7 +87,9 @@ class OwnOptimizer:
     def _updated(
         self, gradients: optax.Updates, state: optax.OptState, params: optax.Params, loss: Array
     ) -> tuple[optax.Params, optax.OptState]:
-        steps, state = self._transformation.update(gradients, state, params, value=loss)
+        # A preconditioner's products would otherwise be rounded to TF32 on a GPU, and to bfloat16 on a TPU.
+        with jax.default_matmul_precision(jax.config.values["jax_default_matmul_precision"] or "highest"):
+            steps, state = self._transformation.update(gradients, state, params, value=loss)
         return optax.apply_updates(params, steps), state
 
     def _updated_apart(self, *arguments: Any) -> tuple[optax.Params, optax.OptState]:

@@ -49,7 +49,7 @@ class Program:
       step: `(state, batch) -> (state, report)`. Donates the state.
       gradients: `(state, batch) -> (gradients, measured)`: the first half of `step`.
       update: `(state, gradients, measured) -> (state, report)`: the second half.
-      evaluate: `(params, frozen, batch) -> means`, without dropout.
+      evaluate: `(params, frozen, batch, first) -> means`, without dropout. `first` numbers the batch's first example.
     """
 
     def __init__(
@@ -82,8 +82,8 @@ class Program:
         self.step = jit(self._train_step, in_shardings=(state, batch), out_shardings=(state, whole), donate_argnums=0)
         self.gradients = jit(self._gradients, in_shardings=(state, batch), out_shardings=(params, whole))
         self.update = jit(self._update, in_shardings=(state, params, whole), out_shardings=(state, whole))
-        evaluate = self._on_each_device(self.sharded.evaluate, specs, P())
-        self.evaluate = jit(evaluate, in_shardings=(params, frozen, batch), out_shardings=whole)
+        evaluate = self._on_each_device(self.sharded.evaluate, (*specs, P()), P())
+        self.evaluate = jit(evaluate, in_shardings=(params, frozen, batch, whole), out_shardings=whole)
         self.begin = jax.jit(self._first_state, out_shardings=state, donate_argnums=(1, 2))
 
     def shardings(self, specs: Specs) -> Shardings:

@@ -17,12 +17,14 @@ from jaxhp.parallel.accumulate import Accumulator
 from jaxhp.parallel.partition import Partition, Stored
 from jaxhp.parallel.pipeline import Pipeline
 from jaxhp.parallel.schedule import PipelineSchedule
-from jaxhp.parallel.stages import Mean, Means, Statistics
+from jaxhp.parallel.stages import Mean, Means, Microbatch, Statistics
 from jaxhp.parallel.weights import Arrays, Use, Weight, Weights, masters
 from jaxhp.precision.loss_scale import LossScale
 from jaxhp.spmd import collectives as c
 from jaxhp.spmd import noise
 from jaxhp.spmd.ordering import Order
+from jaxhp.spmd.products import product_rules
+from jaxhp.spmd.rewrite import Rule, rewritten
 from jaxhp.step.task import Task
 
 Sums: TypeAlias = optax.MultiStepsState
@@ -57,7 +59,7 @@ class Sharded:
 
     def as_compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns the form of a function of these methods that is given to `shard_map`."""
-        return function
+        return rewritten(function, self._rules())
 
     def as_updating(self, update: Callable[..., Any]) -> Callable[..., Any]:
         """The same for the function that applies the gradients, outside `shard_map`."""
@@ -87,13 +89,13 @@ class Sharded:
                 count = jnp.where(c.index("tensor") == 0, count, 0)
             return self.accumulator.add(sums, gradients, count)
 
-        pipeline = self._pipeline(weights, batch, step_seed, training=True)
+        pipeline = self._pipeline(weights, batch, noise.fold(step_seed, self._places()), training=True)
         return pipeline.gradients(scale.factor, self.accumulator.init(like), add)
 
-    def evaluate(self, params: Arrays, frozen: Arrays, batch: Batch) -> Means:
-        """The means over the global batch, with no dropout."""
-        weights = self.cast(params, frozen)
-        return self.over_replicas(self._pipeline(weights, batch, jnp.uint32(0), training=False).evaluate())
+    def evaluate(self, params: Arrays, frozen: Arrays, batch: Batch, first: Array) -> Means:
+        """The means over the global batch, with no dropout. `first` counts the examples in the batches before it."""
+        seeds = noise.fold(0, first + self._places())
+        return self.over_replicas(self._pipeline(self.cast(params, frozen), batch, seeds, training=False).evaluate())
 
     def over_replicas(self, means: Means) -> Means:
         """Adds up the means of all ticks, and of all devices that have other targets, with one psum."""
@@ -130,7 +132,10 @@ class Sharded:
         summed = self._sum(jnp.concatenate(parts)[None], c.EVERY)
         return summed[np.array([place[name] for name in self.trained.declared])]
 
-    # `ExactSharded` has its own form of each of the next six.
+    # `ExactSharded` has its own form of each of the next seven.
+
+    def _rules(self) -> dict[str, Rule]:
+        return product_rules(self.platform)
 
     def _sum(self, terms: Array, axes: c.Axes) -> Array:
         """Over the first dimension of `terms`, and the devices along `axes`."""
@@ -174,17 +179,21 @@ class Sharded:
         # Nothing reads a master, so its gather never runs: it only gives the gradient its whole shape.
         return jax.tree.map(lambda array: c.gather(array, "fsdp", dim), Weight(value, master, use))
 
-    def _pipeline(self, weights: Weights, batch: Batch, step_seed: Array, training: bool) -> Pipeline:
+    def _places(self) -> Array:
+        """Those of this device's examples in the global batch."""
+        local = self.partition.layout.local
+        return c.index(c.REPLICAS) * local + jnp.arange(local)
+
+    def _pipeline(self, weights: Weights, batch: Batch, seeds: Array, training: bool) -> Pipeline:
         layout = self.partition.layout
         new_order = partial(self._order, training)
         order = new_order()
         order.done([weight.value for weight in weights.values()])  # ZeRO 1 and 2 have gathered them
 
-        places = c.index(c.REPLICAS) * layout.local + jnp.arange(layout.local)  # in the global batch
-        batch, seeds = self._microbatches((order.next(batch), noise.fold(step_seed, places)), order)
+        microbatches = self._microbatches(Microbatch(order.next(batch), seeds), order)
         shared, slots = self._split(weights)
         schedule = PipelineSchedule(layout.mesh.pipe, layout.accumulation, layout.interleave)
-        return Pipeline(self.task.stages(shared, batch, seeds, training), schedule, shared, slots, new_order)
+        return Pipeline(self.task.stages(shared, training), schedule, microbatches, shared, slots, new_order)
 
     def _split(self, weights: Weights) -> tuple[Weights, list[Weights]]:
         """The weights outside the blocks, and each slot's as `[chunk, ...]` or, for a scan, `[chunk, repeat, ...]`."""

@@ -38,14 +38,11 @@ class Task(Protocol):
     def initial_params(self, seed: Array) -> Arrays:
         """Returns the float32 parameters before step 1, in stored form. It is traced under a `jit` that shards them."""
 
-    def stages(self, shared: Weights, batch: Batch, seeds: Array, training: bool) -> Stages:
-        """Returns the loss on one replica's examples, cut for the pipeline. It is called inside `shard_map`.
+    def stages(self, shared: Weights, training: bool) -> Stages:
+        """Returns the loss, cut for the pipeline. It is called inside `shard_map`.
 
         Args:
           shared: the weights outside the blocks, for anything that needs no gradient.
-          batch: each leaf is `[microbatch, example, ...]`.
-          seeds: uint32 `[microbatch, example]`: a hash of the run's seed, the step and the example's place in the
-            global batch. All randomness must come from these.
           training: False for validation.
         """
 

@@ -115,4 +115,4 @@ def test_an_own_mlp_starts_from_its_own_weights_trains_in_float16_and_needs_its_
 def test_a_wrong_part_is_named(parts, message):
     with pytest.raises(jaxhp.InputError, match=message):
         program = own.program({"model": jaxhp.CustomGPT(**parts)}, **own.GPT_SETTINGS)
-        program.evaluate.trace(program.abstract_state().params, {}, program.abstract_batch())
+        program.evaluate.trace(program.abstract_state().params, {}, program.abstract_batch(), 0)

@@ -155,6 +155,10 @@ def test_gradients_equal_those_of_plain_jax(model, loss, mesh, settings):
     expected_loss, expected = own.plain_gradients(parts)
     np.testing.assert_allclose(measured.loss, expected_loss, rtol=1e-5)
     tiny.assert_same_gradients(gradients, expected)
+    _, in_half = own.gradients(
+        parts, mesh, precision__compute="float16", precision__loss_scale__initial=1024, **settings
+    )
+    tiny.assert_same_gradients(in_half, expected, leaf_tolerance=8 * 2**-10, global_tolerance=2**-10)
     if loss is uneven:
         assert measured.metrics["count"] == np.mean([(example["x"][:, 0] > 0).sum() for example in parts["data"]])
 
@@ -191,7 +195,7 @@ def test_each_stream_layer_example_and_step_draws_its_own_numbers_and_validation
         masks += [(row.astype(int) & bit) > 0 for leaf in found.values() for row in leaf for bit in (1, 2)]
     assert len({mask.tobytes() for mask in masks}) == 16
     assert np.mean(masks) == pytest.approx(0.5, abs=0.06)
-    assert program.evaluate(state.params, {}, batch)["loss"].value == 1.5 * 2 * 128
+    assert program.evaluate(state.params, {}, batch, 0)["loss"].value == 1.5 * 2 * 128
 
 
 def test_stacked_layers_draw_their_own_numbers():
@@ -387,8 +391,9 @@ def test_under_zero_3_no_device_holds_whole_weights_at_rest_or_at_initialisation
         np.testing.assert_allclose(values, built[name], atol=1e-7)
 
 
-def test_the_ring_of_a_pipeline_holds_no_gathered_weights():
-    program = own.program(wide_chain(256), "fsdp=2,pipe=2")
+@pytest.mark.parametrize("compute", ["float32", "float16"])
+def test_the_ring_of_a_pipeline_holds_no_gathered_weights(compute):
+    program = own.program(wide_chain(256), "fsdp=2,pipe=2", precision__compute=compute)
     shard = 4 * 256 * 256 / 2
     assert carried_bytes(compile_step(program)) < 3 * shard  # the weights and their gradient sums; a ring adds 6
 
@@ -400,6 +405,6 @@ def test_the_dtype_policy_reaches_stock_layers():
         "blocks.0.kernel": "float16",
         "blocks.1.kernel": "float32",
     }
-    found = traced.operands(program.gradients, program.abstract_state(), program.abstract_batch())
+    found = traced.used_operands(program.gradients, program.abstract_state(), program.abstract_batch())
     kinds = [traced.dtypes(operands) for operands in found]
-    assert kinds.count({"float16"}) == kinds.count({"float32"}) == len(kinds) / 2
+    assert sorted(map(sorted, kinds)) == [["float16"]] * 2 + [["float32"]] * 3  # the data needs no gradient

@@ -89,7 +89,7 @@ def test_experts_queue_and_balance_over_the_whole_sequence():
 @slow
 def test_evaluation_drops_no_token():
     program = tiny.program("expert=2,context=4", **CROWDED)
-    loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program))["loss"]
+    loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0)["loss"]
     assert targets == 3 * (1 + 3 + 9 + 16)
     assert loss / targets == pytest.approx(loss_without_drops(), rel=1e-6)
 
