@@ -1,22 +1,29 @@
-"""Causal attention in tiles (Dao et al., 2022, "FlashAttention"), in plain JAX: memory is linear in the context.
+"""Causal attention in plain JAX, one strip of queries at a time, so that memory is linear in the context.
 
-Arrays are `[batch, head, position, channel]`.
+A strip sees all its keys at once, and the backward pass computes its scores again (Rabe and Staats, 2021). Square tiles
+would need a running softmax, whose rescaling costs more passes through memory than the scores themselves.
+
+Arrays are `[batch, head, position, channel]`. Keys and values may have fewer heads, each shared by a group of queries.
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from jaxhp.config.layout import round_up
 from jaxhp.model.mask import Mask
 from jaxhp.parallel.weights import matmul, product
 from jaxhp.spmd import noise
+from jaxhp.spmd.opaque import apart, barrier
 
-TILE = 256
+STRIP = 256  # queries
+MOST_BANDS = 16  # the strips of a band have one number of keys, and so one loop. More bands compute less of the future
 
 
 class Rows(NamedTuple):
@@ -27,7 +34,8 @@ class Rows(NamedTuple):
 
 
 def attend_whole(q: Array, k: Array, v: Array, rows: Rows, rate: float, start: Array | int = 0) -> Array:
-    """Without tiles, for one tile's worth of queries. The first is at position `start` among the keys."""
+    """For a strip's worth of queries, with plain autodiff. The first is at position `start` among the keys."""
+    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = matmul("bhqc,bhkc->bhqk", q, k, jnp.float32)
     hidden = _hidden(start + jnp.arange(q.shape[2]), jnp.arange(k.shape[2]), rows.first_keys)
     probs = _softmax(scores * q.shape[-1] ** -0.5 + hidden)
@@ -38,20 +46,17 @@ def attend_whole(q: Array, k: Array, v: Array, rows: Rows, rate: float, start: A
 def attend(q: Array, k: Array, v: Array, mask: Mask, seeds: Array | None, rate: float) -> Array:
     length = q.shape[2]
     rows = Rows(mask.first_keys(jnp.arange(length)), seeds)
-    if length <= TILE // 2:
+    if length <= STRIP // 2:
         return attend_whole(q, k, v, rows, rate)
-    if length <= TILE:
+    if length <= STRIP:
         return _attend_halves(q, k, v, rows, rate)
 
-    def tiled(x: Array, along: int) -> Array:
-        """With a leading dimension of tiles. Padding lies in every real query's future."""
-        x = jnp.pad(x, [(0, -length % TILE if dim == along else 0) for dim in range(x.ndim)])
-        return jnp.moveaxis(x.reshape(*x.shape[:along], -1, TILE, *x.shape[along + 1 :]), along, 0)
+    def padded(x: Array, along: int) -> Array:
+        """Padding lies in every real query's future."""
+        return jnp.pad(x, [(0, -length % STRIP if dim == along else 0) for dim in range(x.ndim)])
 
-    rows = jax.tree.map(lambda x: tiled(x, x.ndim - 1), rows)
-    reach = math.ceil(((mask.window or length) - 1) / TILE)
-    y = _attend_tiles(rate, reach, tiled(q, 2), tiled(k, 2), tiled(v, 2), rows)
-    return jnp.moveaxis(y, 0, 2).reshape(*q.shape[:2], -1, q.shape[3])[:, :, :length]
+    rows = jax.tree.map(lambda x: padded(x, x.ndim - 1), rows)
+    return _attend_strips(rate, mask.window, padded(q, 2), padded(k, 2), padded(v, 2), rows)[:, :, :length]
 
 
 def _attend_halves(q: Array, k: Array, v: Array, rows: Rows, rate: float) -> Array:
@@ -83,64 +88,93 @@ def _hidden(queries: Array, keys: Array, first_keys: Array | None) -> Array:
     return jnp.where(hidden, -jnp.inf, 0)[:, None]
 
 
-def _pairs(tiles: int, reach: int) -> np.ndarray:
-    """The query tile and key tile of each pair that is not all future, and at most `reach` tiles apart."""
-    pairs = np.array(np.tril_indices(tiles), np.int32).T
-    return pairs[pairs[:, 0] - pairs[:, 1] <= reach]
+class _Strip(NamedTuple):
+    """The queries from `start` on, and the `width` keys from `first` on. A group's heads are rows of one product."""
+
+    start: Array | int
+    first: Array | int
+    width: int
+
+    def queries(self, x: Array, key_heads: int) -> Array:
+        """`[batch, key head, group x query, ...]` of an array that has a row for each query."""
+        return lax.dynamic_slice_in_dim(x, self.start, STRIP, 2).reshape(len(x), key_heads, -1, *x.shape[3:])
+
+    def with_queries(self, x: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(x, part.reshape(*x.shape[:2], STRIP, *x.shape[3:]), self.start, 2)
+
+    def keys(self, x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, self.first, self.width, 2)
+
+    def added_to_keys(self, x: Array, part: Array) -> Array:
+        # Without the barrier cuBLAS would add to a copy of the slice.
+        return lax.dynamic_update_slice_in_dim(x, self.keys(x) + apart(part), self.first, 2)
+
+    def probabilities(self, q: Array, k: Array, rows: Rows) -> Array:
+        """Of this strip's queries `q`: `[batch, key head, group x query, key]`, rounded from a float32 softmax."""
+        group, first_keys = q.shape[2] // STRIP, rows.first_keys
+        if first_keys is not None:
+            first_keys = jnp.tile(lax.dynamic_slice_in_dim(first_keys, self.start, STRIP, 1), (1, group))
+        queries, keys = self.start + jnp.arange(group * STRIP) % STRIP, self.first + jnp.arange(self.width)
+        scores = product("bhqc,bhkc->bhqk", q, self.keys(k), jnp.float32) * q.shape[-1] ** -0.5
+        # With the barrier, whatever uses them reads the rounded values, and not the float32 scores again.
+        return apart(jax.nn.softmax(scores + _hidden(queries, keys, first_keys)).astype(q.dtype))
+
+    def dropped(self, x: Array, rate: float, rows: Rows) -> Array:
+        return x if rows.seeds is None else noise.dropout(x, rate, self.queries(rows.seeds, x.shape[1]), self.first)
 
 
-def _scores(q: Array, k: Array, rows: Rows, i: Array, j: Array) -> Array:
-    scores = product("bhqc,bhkc->bhqk", q[i], k[j], jnp.float32) * q.shape[-1] ** -0.5
-    first_keys = None if rows.first_keys is None else rows.first_keys[i] - j * TILE
-    return scores + _hidden((i - j) * TILE + jnp.arange(TILE), jnp.arange(TILE), first_keys)
+def _over_strips(visit: Callable[[Any, _Strip], Any], carry: Any, length: int, window: int | None) -> Any:
+    """Folds `visit` over the strips."""
+    band = STRIP * math.ceil(length / STRIP / MOST_BANDS)
+    reach = round_up((window or length) - 1, STRIP) + STRIP
 
+    def width_of(start: int) -> int:
+        return min(round_up(start + STRIP, band), reach, length)
 
-def _drop(x: Array, rate: float, rows: Rows, i: Array, j: Array) -> Array:
-    return x if rows.seeds is None else noise.dropout(x, rate, rows.seeds[i], first_column=j * TILE)
+    for width, alike in groupby(range(0, length, STRIP), width_of):
+        first, *others = alike
+
+        def turn(number: Array | int, carry: Any, first: int = first, width: int = width) -> Any:
+            start = first + number * STRIP
+            return visit(carry, _Strip(start, jnp.maximum(start + STRIP - width, 0), width))
+
+        carry = lax.fori_loop(0, 1 + len(others), turn, carry) if others else turn(0, carry)
+    return carry
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend_tiles(rate: float, reach: int, q: Array, k: Array, v: Array, rows: Rows) -> Array:
-    return _forward(rate, reach, q, k, v, rows)[0]
+def _attend_strips(rate: float, window: int | None, q: Array, k: Array, v: Array, rows: Rows) -> Array:
+    return _forward(rate, window, q, k, v, rows)[0]
 
 
-def _forward(rate: float, reach: int, q: Array, k: Array, v: Array, rows: Rows) -> tuple[Array, Any]:
-    def visit(carry: Any, pair: Any) -> Any:
-        """A running softmax: when a row's largest score rises, what it has summed so far shrinks to match."""
-        i, j = pair
-        top, total, y = (x[i] for x in carry)
-        scores = _scores(q, k, rows, i, j)
-        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-        probs, shrink = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        y = y * shrink + product("bhqk,bhkc->bhqc", _drop(probs, rate, rows, i, j).astype(v.dtype), v[j], jnp.float32)
-        row = new_top, total * shrink + probs.sum(-1, keepdims=True), y
-        return tuple(x.at[i].set(new) for x, new in zip(carry, row, strict=True)), None
+def _forward(rate: float, window: int | None, q: Array, k: Array, v: Array, rows: Rows) -> tuple[Array, Any]:
+    def visit(y: Array, strip: _Strip) -> Array:
+        own, y = barrier((strip.queries(q, k.shape[1]), y))  # one strip at a time, even with no loop
+        probs = strip.dropped(strip.probabilities(own, k, rows), rate, rows)
+        return strip.with_queries(y, product("bhqk,bhkc->bhqc", probs, strip.keys(v), v.dtype))
 
-    y = jnp.zeros_like(q, jnp.float32)
-    lowest = y[..., :1] + jnp.finfo(jnp.float32).min  # finite, or a row whose first tile is all hidden would be NaN
-    (top, total, y), _ = lax.scan(visit, (lowest, y[..., :1], y), _pairs(len(q), reach))
-    y = (y / total).astype(q.dtype)
-    return y, (q, k, v, rows, y, (top + jnp.log(total))[..., 0])
+    y = _over_strips(visit, jnp.zeros_like(q), q.shape[2], window)
+    return y, (q, k, v, rows, y)
 
 
-def _backward(rate: float, reach: int, saved: Any, dy: Array) -> Any:
-    q, k, v, rows, y, log_total = saved
-    common = (dy.astype(jnp.float32) * y.astype(jnp.float32)).sum(-1)
+def _backward(rate: float, window: int | None, saved: Any, dy: Array) -> Any:
+    q, k, v, rows, y = saved
+    common = (dy.astype(jnp.float32) * y.astype(jnp.float32)).sum(-1, keepdims=True)  # equals sum(probs * d_probs)
 
-    def visit(carry: Any, pair: Any) -> Any:
-        (dq, dk, dv), (i, j) = carry, pair
-        probs = jnp.exp(_scores(q, k, rows, i, j) - log_total[i][..., None])
-        d_probs = _drop(product("bhqc,bhkc->bhqk", dy[i], v[j], jnp.float32), rate, rows, i, j)
-        d_scores = (probs * (d_probs - common[i][..., None]) * q.shape[-1] ** -0.5).astype(q.dtype)
-        dropped = _drop(probs, rate, rows, i, j).astype(v.dtype)
+    def visit(sums: tuple[Array, Array, Array], strip: _Strip) -> tuple[Array, Array, Array]:
+        (own, d_own), (dq, dk, dv) = barrier((tuple(strip.queries(x, k.shape[1]) for x in (q, dy)), sums))
+        probs = strip.probabilities(own, k, rows)
+        d_probs = strip.dropped(product("bhqc,bhkc->bhqk", d_own, strip.keys(v), v.dtype), rate, rows)
+        d_scores = probs.astype(jnp.float32) * (d_probs.astype(jnp.float32) - strip.queries(common, k.shape[1]))
+        d_scores, dropped = (d_scores * q.shape[-1] ** -0.5).astype(q.dtype), strip.dropped(probs, rate, rows)
         return (
-            dq.at[i].set(dq[i] + product("bhqk,bhkc->bhqc", d_scores, k[j], jnp.float32)),
-            dk.at[j].set(dk[j] + product("bhqk,bhqc->bhkc", d_scores, q[i], jnp.float32)),
-            dv.at[j].set(dv[j] + product("bhqk,bhqc->bhkc", dropped, dy[i], jnp.float32)),
-        ), None
+            strip.with_queries(dq, product("bhqk,bhkc->bhqc", d_scores, strip.keys(k), q.dtype)),
+            strip.added_to_keys(dk, product("bhqk,bhqc->bhkc", d_scores, own, jnp.float32)),
+            strip.added_to_keys(dv, product("bhqk,bhqc->bhkc", dropped, d_own, jnp.float32)),
+        )
 
-    sums, _ = lax.scan(visit, (jnp.zeros_like(q, jnp.float32),) * 3, _pairs(len(q), reach))
-    return *(x.astype(q.dtype) for x in sums), None
+    zeros = jnp.zeros_like(q), jnp.zeros_like(k, jnp.float32), jnp.zeros_like(v, jnp.float32)
+    return *(x.astype(q.dtype) for x in _over_strips(visit, zeros, q.shape[2], window)), None
 
 
-_attend_tiles.defvjp(_forward, _backward)
+_attend_strips.defvjp(_forward, _backward)

@@ -95,9 +95,8 @@ def attend(kernel: str, q: Array, k: Array, v: Array, mask: Mask, seeds: Array |
 
 
 def heads_first(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
-    """As `blockwise` takes them: `[batch, head, position, channel]`, with a key and a value for each query head."""
-    group = q.shape[2] // k.shape[2]
-    return q.swapaxes(1, 2), jnp.repeat(k.swapaxes(1, 2), group, 1), jnp.repeat(v.swapaxes(1, 2), group, 1)
+    """As `blockwise` takes them: `[batch, head, position, channel]`."""
+    return q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2)
 
 
 def _deterministic() -> bool:

@@ -48,7 +48,7 @@ DOCUMENTS = positions_of([19, 1, 9], [3, 26])  # some rows see nothing of their 
     ],
 )
 def test_tiles_and_halves_give_plain_attention_with_the_same_dropout(tile, rate, mask, monkeypatch):
-    monkeypatch.setattr(blockwise, "TILE", tile)
+    monkeypatch.setattr(blockwise, "STRIP", tile)
     inputs = 2 * np.random.default_rng(0).standard_normal((4, 2, 3, 29, 4), np.float32)
     seeds = noise.fold(1, np.arange(2 * 3 * 29).reshape(2, 3, 29)) if rate else None
     tiled, whole = (
@@ -75,7 +75,7 @@ def test_a_sequence_with_more_documents_than_cudnn_has_room_for_is_computed_in_b
 
 def test_tiles_and_chunks_on_a_mesh_match_one_device_without_them(monkeypatch):
     expected_loss, expected = tiny.loss_and_gradients(tiny.program())
-    monkeypatch.setattr(blockwise, "TILE", 6)
+    monkeypatch.setattr(blockwise, "STRIP", 6)
     monkeypatch.setattr(logits, "MOST_CHUNK_LOGITS", 200)
     cached = tiny.program("fsdp=2,pipe=2,tensor=2")
     assert logits.loss_chunks(cached.recipe.layout.micro * 16, 17, 32) == 4
