@@ -19,7 +19,8 @@ from jaxhp.storage.orbax_noise import silence_abandoned_work
 COMPILED_BYTES = 2**32
 
 _READ_ONLY = ("eval", "sample", "export")  # the commands that hold no gradients, and may share a GPU
-_TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX, _ARENA_MAX = -1, -2, -4, -8  # from glibc's malloc.h
+_HEAP_BYTES = 2**26  # of each heap of a thread's arena
 
 
 @contextmanager
@@ -59,6 +60,7 @@ def keep_freed_memory(devices: int) -> None:
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_TRIM_THRESHOLD, -1)
+    mallopt(_TOP_PAD, _HEAP_BYTES)  # or a heap is unmapped as soon as it is empty
     mallopt(_MMAP_MAX, 0)
     if devices == 1:  # only the main arena keeps large blocks, but several devices would queue for its lock
         mallopt(_ARENA_MAX, 1)

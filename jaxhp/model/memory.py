@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jaxhp.config.architecture import Architecture
 from jaxhp.config.layout import Layout, MeshShape, round_up
 from jaxhp.data.source import MOST_DOCUMENTS
-from jaxhp.model.blockwise import TILE
+from jaxhp.model.blockwise import STRIP
 from jaxhp.model.logits import loss_chunks
+from jaxhp.parallel.accumulate_exactly import few_terms
 from jaxhp.parallel.partition import Partition
 from jaxhp.spmd import exact_sum
 
@@ -83,7 +84,9 @@ def copies_and_sums(layout: Layout, held: DeviceSizes, compute: str) -> tuple[in
 
 def sum_bytes(layout: Layout) -> int:
     """For one parameter's sum of gradients."""
-    return exact_sum.BYTES if layout.exact else 4
+    if not layout.exact:
+        return 4
+    return 4 * count if (count := few_terms(layout)) else exact_sum.BYTES
 
 
 def routed_rows(arch: Architecture) -> float:
@@ -156,7 +159,7 @@ def _kept_by_attention(arch: Architecture, kv_heads: int, kernel: str, size: int
         return size * channels * 2 * (arch.heads + kv_heads)
     scores = (4 + size) * arch.heads * arch.context
     tiled_copies = 3 * size * arch.heads * arch.head_width  # as much as the GPU compiler's peak shows
-    return size * channels * 4 * arch.heads + (scores if arch.context <= TILE else tiled_copies)
+    return size * channels * 4 * arch.heads + (scores if arch.context <= STRIP else tiled_copies)
 
 
 def _activations(arch: Architecture, layout: Layout, held: DeviceSizes, size: int, layer: LayerActivations) -> float:

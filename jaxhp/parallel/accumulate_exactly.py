@@ -2,26 +2,33 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxhp.config.layout import Layout
 from jaxhp.parallel.accumulate import spec_axes
 from jaxhp.parallel.partition import Partition, Stored
 from jaxhp.parallel.weights import Arrays
 from jaxhp.precision.loss_scale import LossScale
 from jaxhp.spmd import collectives as c
-from jaxhp.spmd.exact_sum import ExactSum, bin_width
+from jaxhp.spmd.exact_sum import FEW, ExactSum, FewTerms, bin_width
 from jaxhp.spmd.opaque import apart
 
-PACK_ELEMENTS = 2**24  # on a device; a pack that has this many takes no more gradients
+PACK_ELEMENTS = 2**22  # on a device. A larger gradient is a pack of its own, which saves copying it
+
+
+def few_terms(layout: Layout) -> int | None:
+    """How many terms a device adds to each of its sums, if they are few. A pipeline adds one on every tick."""
+    count = layout.accumulation * (layout.mesh.fsdp if layout.zero_stage > 1 else 1)
+    return count if count <= FEW and layout.mesh.pipe == 1 else None
 
 
 class ExactSums(NamedTuple):
-    packs: list[ExactSum]
+    packs: list[ExactSum | FewTerms]
     count: ExactSum  # type: ignore[assignment]
 
 
@@ -71,7 +78,9 @@ class ExactAccumulator:
     def init(self, params: Arrays) -> ExactSums:
         """`params` has the gradients' types."""
         like = {key: leaf[None] for key, leaf in params.items()}
-        packs = [ExactSum.zeros_like(self._own_terms(pack, like)[0], self.width) for pack in self._packs]
+        room = few_terms(self.partition.layout)
+        zeros_like = partial(FewTerms.zeros_like, room=room) if room else ExactSum.zeros_like
+        packs = [zeros_like(self._own_terms(pack, like)[0], self.width) for pack in self._packs]
         return ExactSums(packs, ExactSum.zeros_like(c.vary(jnp.zeros(()), self.partition.summed_over), self.width))
 
     def add(self, sums: ExactSums, gradients: Arrays, count: Array | int) -> ExactSums:
@@ -87,8 +96,8 @@ class ExactAccumulator:
         count = sums.count.summed_over(self.partition.summed_over).rounded()
         for pack, total in zip(self._packs, sums.packs, strict=True):
             # An all-reduce in its two halves. Between them each device finishes its share, so float32 travels back.
-            scattered = ("fsdp", *pack.copies) if len(total.top) > 1 else pack.copies
-            share = jax.tree.map(jnp.ravel, total).summed_over(scattered, scatter=True).rounded()
+            scattered = ("fsdp", *pack.copies) if pack.shards > 1 and self.partition.layout.zero == 1 else pack.copies
+            share = total.scattered_over(scattered).rounded()
             share = apart(loss_scale.unscale(share, count))
             gradients |= pack.unpacked(c.gather(share, pack.copies, 0, to="invarying"))
         return gradients
@@ -105,7 +114,8 @@ class ExactAccumulator:
         for key, leaf in self.partition.stored.items():
             split = frozenset(spec_axes(leaf.spec))
             pack = newest.get((split, leaf.stacked))  # a tick has as many terms for all that are stacked, or are not
-            if pack is None or pack.shards * sum(map(math.prod, pack.shapes.values())) >= PACK_ELEMENTS:
+            sizes = map(math.prod, [self._shard_shape(leaf), *(pack.shapes.values() if pack else ())])
+            if pack is None or pack.shards * sum(sizes) > PACK_ELEMENTS:
                 copies = tuple(axis for axis in self.partition.summed_over if axis not in split)
                 shards = self.partition.sizes["fsdp"] if "fsdp" in split else 1
                 packs.append(pack := Pack({}, {}, shards, copies))

@@ -60,8 +60,8 @@ def psum_scatter(x: Array, axis: Axes, dim: int) -> Array:
     return lax.psum_scatter(x, active(axis), scatter_dimension=dim % x.ndim, tiled=True) if active(axis) else x
 
 
-def all_to_all(x: Array, axis: str, split: int, join: int) -> Array:
-    return lax.all_to_all(x, axis, split, join, tiled=True) if active(axis) else x
+def all_to_all(x: Array, axis: Axes, split: int, join: int) -> Array:
+    return lax.all_to_all(x, active(axis), split, join, tiled=True) if active(axis) else x
 
 
 def own_part(x: Array, axis: Axes, dim: int) -> Array:

@@ -9,6 +9,7 @@ Every element has bins of its own, so a rare token's small gradient is summed as
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -19,6 +20,7 @@ from jaxhp.spmd import collectives as c
 
 BINS = 3
 BYTES = 4 * BINS + 1  # for each element
+FEW = 4  # terms
 _NOT_FINITE = 255  # as the highest bin
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127  # of float32
 
@@ -48,19 +50,23 @@ class ExactSum:
         significand = jnp.where(exponent > 0, bits & (2**_FRACTION_BITS - 1) | 2**_FRACTION_BITS, 0)
         last_place = exponent - 1
         top = jnp.where(exponent < 255, _quotient(last_place + _FRACTION_BITS, self.width), _NOT_FINITE)
-        raised = self._raised(jnp.maximum(self.top, top.max(0).astype(jnp.uint8)))
+        raised = self._raised(jnp.maximum(self.top, _reduced(jnp.max, top).astype(jnp.uint8)))
 
         digits = []
         for total, number in zip(raised.digits, raised._bin_numbers(), strict=True):
             digit = _shifted(significand, last_place - number[None] * self.width) & (2**self.width - 1)
-            digits.append(total + jnp.where(bits < 0, -digit, digit).sum(0))
+            digits.append(total + _reduced(jnp.sum, jnp.where(bits < 0, -digit, digit)))
         return replace(raised, digits=tuple(digits))
 
-    def summed_over(self, axes: c.Axes, scatter: bool = False) -> "ExactSum":
-        """The sum over the devices along `axes`. With `scatter`, each keeps its part of the first dimension."""
+    def summed_over(self, axes: c.Axes) -> "ExactSum":
+        """The sum over the devices along `axes`."""
         raised = self._raised(c.pmax(self.top, axes))
-        if not scatter:
-            return replace(raised, digits=c.psum(raised.digits, axes))
+        return replace(raised, digits=c.psum(raised.digits, axes))
+
+    def scattered_over(self, axes: c.Axes) -> "ExactSum":
+        """The same, flattened, of which each device keeps its part."""
+        flat = jax.tree.map(jnp.ravel, self)
+        raised = flat._raised(c.pmax(flat.top, axes))
         digits = tuple(c.psum_scatter(total, axes, 0) for total in raised.digits)
         return ExactSum(c.own_part(raised.top, axes, 0), digits, self.width)
 
@@ -104,6 +110,36 @@ class ExactSum:
         low, middle, high = digits
         middle += low >> self.width
         return [low & (2**self.width - 1), middle & (2**self.width - 1), high + (middle >> self.width)]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FewTerms:
+    """An `ExactSum` that waits as its terms. They take about as much room, and are then split into digits only once."""
+
+    terms: Array  # float32 [term, ...]
+    given: Array  # how many of them are there yet
+    width: int = field(metadata={"static": True})
+
+    @classmethod
+    def zeros_like(cls, array: Array, width: int, room: int) -> "FewTerms":
+        return cls(jnp.zeros_like(array, jnp.float32, shape=(room, *array.shape)), jnp.int32(0), width)
+
+    def plus(self, terms: Array) -> "FewTerms":
+        held = lax.dynamic_update_slice_in_dim(self.terms, terms, self.given, 0)
+        return FewTerms(held, self.given + len(terms), self.width)
+
+    def scattered_over(self, axes: c.Axes) -> ExactSum:
+        terms = c.all_to_all(self.terms.reshape(len(self.terms), -1), axes, 1, 0)
+        return ExactSum.zeros_like(terms[0], self.width).plus(terms)
+
+
+def _reduced(reduce: Callable[[Array, int], Array], terms: Array) -> Array:
+    """`reduce(terms, 0)`. On CPU only a short reduction over rows is vectorized, so a long one is done in two parts."""
+    part = math.gcd(len(terms), 8)
+    if 1 < part < len(terms):
+        terms = lax.optimization_barrier(reduce(terms.reshape(part, -1, *terms.shape[1:]), 0))
+    return reduce(terms, 0)
 
 
 def _quotient(x: Array, divisor: int) -> Array:
