@@ -1,6 +1,11 @@
-"""Trains one exact run on several layouts, each in processes of its own, and compares every bit of the results."""
+"""Trains exact runs on several layouts, and compares every bit of the results.
+
+By default that is one long run in each dtype, with processes of its own for each layout. With --draws it is that many
+short runs, each with a drawn model, features, dtype and pair of layouts.
+"""
 
 import argparse
+import operator
 import socket
 import sys
 import tempfile
@@ -36,12 +41,40 @@ def train(run: RunDirectory, layout: str, other_axes: str, flags: list[str]) -> 
         finish(process)
 
 
+def compare_drawn(numbers: range) -> bool:
+    import drawn_runs
+    import jax
+
+    from jaxhp.cli.process import set_up_process
+
+    set_up_process("cpu", drawn_runs.DEVICES)
+    same = 0
+    with tempfile.TemporaryDirectory() as folder:
+        drawn_runs.write_data(Path(folder))
+        for number in numbers:
+            drawn = drawn_runs.draw(number, Path(folder))
+            agreements = list(map(operator.eq, *map(drawn.results, drawn.layouts)))
+            where = [f"step {step + 1}" for step in range(drawn_runs.STEPS)] + ["validation"]
+            verdict = "same bits" if all(agreements) else f"DIFFERS in {where[agreements.index(False)]}"
+            print(f"draw {number}: {verdict}: {drawn}", flush=True)
+            same += all(agreements)
+            jax.clear_caches()
+    print(f"{same} of {len(numbers)} draws agree, on JAX {jax.__version__}.")
+    return same == len(numbers)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to jaxhp train.", allow_abbrev=False)
     parser.add_argument("--dtypes", nargs="+", default=["float32", "float16", "bfloat16"])
     parser.add_argument("--layouts", nargs="+", default=LAYOUTS, help="each is MESH[/zero=STAGE][/processes=N]")
     parser.add_argument("--other-axes", default="", help="of every mesh, as in pipe=2,tensor=2")
+    parser.add_argument("--draws", type=int, metavar="N", help="compare that many drawn runs instead")
+    parser.add_argument("--first", type=int, default=0, metavar="K", help="the number of the first draw [0]")
     arguments, more = parser.parse_known_args()
+    if arguments.draws is not None:
+        if more or arguments.draws < 1:
+            parser.error("--draws takes a number from 1 up, and no settings: it draws them")
+        return 0 if compare_drawn(range(arguments.first, arguments.first + arguments.draws)) else 1
     all_same = True
     for dtype in arguments.dtypes:
         flags = [

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 
 import jax
@@ -17,7 +17,7 @@ from jaxhp.runtime import cluster
 from jaxhp.runtime.devices import device_name, find_devices
 from jaxhp.step.program import Program
 from jaxhp.storage.checkpoints import Checkpointer
-from jaxhp.storage.manifest import unless_damaged
+from jaxhp.storage.manifest import Manifest, unless_damaged
 from jaxhp.storage.metrics_file import Line
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.terminal import progress
@@ -25,6 +25,7 @@ from jaxhp.training.elastic import largest_mesh
 from jaxhp.training.metrics import Pace, metrics_line
 from jaxhp.training.own import OwnParts
 from jaxhp.training.setup import Job, set_up
+from jaxhp.training.signature import signature
 from jaxhp.training.start import Start, find_start
 
 
@@ -36,6 +37,7 @@ class Stretch:
     program: Program
     start: Start
     why_not_exact: str | None
+    recorded: Manifest | None  # the checkpoint that tells how the run computed these steps
 
     @property
     def compute(self) -> str:
@@ -45,7 +47,7 @@ class Stretch:
     def mesh(self) -> str:
         return str(self.job.recipe.layout.mesh)
 
-    def lines(self, recorded: list[Line]) -> Iterator[Line]:
+    def lines(self, recorded: list[Line]) -> Generator[Line, None, None]:
         """Skips the steps that the run skipped, and passes over the samples that it did, whatever rounding says now."""
         program, state, size = self.program, self.start.state, self.job.recipe.layout.batch
         firsts, position = [], self.start.samples
@@ -54,7 +56,9 @@ class Stretch:
             position = firsts[-1] + size
         pace, parameters = Pace(self.job.recipe, ""), list(program.partition.declared)
         with (
-            read_ahead(self.job.read_samples, (first + program.own_rows for first in firsts)) as batches,
+            read_ahead(
+                replace(self.job, corpus=self.start.corpus).read_samples, (first + program.own_rows for first in firsts)
+            ) as batches,
             progress("step", self.start.step, recorded[-1]["step"]) as show,
         ):
             train_step = cluster.compiled(program.step, state, program.abstract_batch())
@@ -67,11 +71,26 @@ class Stretch:
                 replayed = metrics_line(report, parameters, line["step"], pace, time.perf_counter() - began)
                 yield replayed | {"skipped": replayed["skipped"] or line["skipped"]}
 
-    def doubt(self, step: int) -> str | None:
-        """A cause of a difference at that step, other than a fault."""
-        if step == self.start.step + 1 and self.job.recipe.platform == "cpu" and not self.why_not_exact:
-            return "That is the first step. If the run had another model of processor, compare with --tolerance."
-        return None
+    def likely_cause(self) -> str:
+        """Of other bits in an exact run. Call it once `lines` is closed, as it needs the devices' memory."""
+        if not self.recorded or not self.recorded.signature:
+            return (
+                "The run recorded no test steps, so a faulty chip cannot be told from another layout, processor or "
+                "version of jaxhp. Compare with --tolerance."
+            )
+        if signature(self.job, self.program) != self.recorded.signature:
+            mesh = self.recorded.settings["mesh"]
+            causes = [f"the mesh (the run had {mesh})"] if mesh != self.mesh else []
+            causes += ["your code"] if self.job.recipe.own else []
+            return (
+                "The run's test steps have other bits here too, so this is no sign of a faulty chip. Look to "
+                f"{', '.join([*causes, 'the model of processor'])} or a library's version, or compare with --tolerance."
+            )
+        data = ", unless your data has changed" if "data" in self.job.recipe.own else ""
+        return (
+            f"The run's test steps have the same bits here, so the likely cause is a faulty chip{data}. If a replay on "
+            "other devices agrees with this one, the fault was in the run's."
+        )
 
 
 def _first_weights(origin: str) -> ModelSource:
@@ -92,7 +111,7 @@ class Recomputer:
 
     def stretch(self, begin: int, recorded: list[Line]) -> Stretch:
         """From the checkpoint at `begin`, or from the initial weights if that is 0."""
-        settings, device = self._in_force_between(begin, recorded[-1]["step"])
+        settings, manifest = self._in_force_between(begin, recorded[-1]["step"])
         with cluster.no_timeout():
             job, program, checkpointer = self._set_up(settings)
             if begin:
@@ -107,17 +126,16 @@ class Recomputer:
             why_not_exact = "the run was not exact there"
         elif difference := other_bits(settings, job.recipe.in_force()):
             why_not_exact = f"the replay changes {difference}"
-        elif device not in (None, device_name(job.mesh.devices.flat[0])):
-            why_not_exact = f"the run had {device}"
-        return Stretch(replace(job, corpus=start.corpus), program, start, why_not_exact)
+        elif manifest and manifest.device not in (None, device_name(job.mesh.devices.flat[0])):
+            why_not_exact = f"the run had {manifest.device}"
+        return Stretch(job, program, start, why_not_exact, manifest)
 
-    def _in_force_between(self, begin: int, end: int) -> tuple[Flat, str | None]:
-        """The settings and the kind of device, as the next checkpoint has them."""
+    def _in_force_between(self, begin: int, end: int) -> tuple[Flat, Manifest | None]:
+        """The settings as the next checkpoint has them, and that checkpoint or else the last."""
         directory = self._directory
         later = [saved for saved in directory.steps() if saved >= end]
         if not later:
-            newest = directory.newest_manifest()
-            return directory.stored_settings(), newest.device if newest else None
+            return directory.stored_settings(), directory.newest_manifest()
         with unless_damaged(directory.checkpoint(later[0])):
             manifest = directory.manifest(later[0])
         if manifest.changed_after > begin:
@@ -125,7 +143,7 @@ class Recomputer:
                 f"the run changed its settings or devices after step {manifest.changed_after}, and that checkpoint is "
                 f"gone. So steps {begin + 1} to {later[0]} cannot be replayed, but later ones can."
             )
-        return manifest.settings, manifest.device
+        return manifest.settings, manifest
 
     def _set_up(self, settings: Flat) -> tuple[Job, Program, Checkpointer]:
         if not settings:

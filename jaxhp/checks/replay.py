@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -128,14 +129,20 @@ def replay_settings(
             )
             # With no checksum to compare, only the next step's loss can vouch for the checkpoint at the end.
             beyond = min(end + 1, asked[-1]) if allowed else end
-            for line in stretch.lines([recorded[step] for step in range(begin + 1, beyond + 1)]):
-                mismatch = _mismatch(recorded[line["step"]], line, allowed, stretch.compute)
-                if mismatch or asked[0] <= line["step"] <= end:
-                    lines.append(line)
-                    say(f"step {line['step']}: loss {_shown(line['loss'])}, gradient norm {_shown(line['grad_norm'])}")
-                if mismatch:
-                    _report(mismatch, stretch.doubt(mismatch.step))
-                    return Replay(False, mismatch, allowed, stretch.mesh, lines)
+            with closing(stretch.lines([recorded[step] for step in range(begin + 1, beyond + 1)])) as replayed:
+                for line in replayed:
+                    mismatch = _mismatch(recorded[line["step"]], line, allowed, stretch.compute)
+                    if mismatch or asked[0] <= line["step"] <= end:
+                        lines.append(line)
+                        loss, norm = _shown(line["loss"]), _shown(line["grad_norm"])
+                        say(f"step {line['step']}: loss {loss}, gradient norm {norm}")
+                    if mismatch:
+                        break
+            if mismatch:
+                _report(mismatch)
+                if not allowed:
+                    say(stretch.likely_cause())
+                return Replay(False, mismatch, allowed, stretch.mesh, lines)
         say(f"OK: steps {checkpoints[0] + 1} to {asked[-1]} are as the run recorded them.")
         return Replay(True, None, loosest, stretch.mesh, lines)
 
@@ -177,12 +184,10 @@ def _mismatch(recorded: Line, replayed: Line, tolerance: float, compute: str) ->
     return Mismatch(recorded["step"], name, recorded.get(name), replayed.get(name)) if name else None
 
 
-def _report(mismatch: Mismatch, doubt: str | None) -> None:
+def _report(mismatch: Mismatch) -> None:
     what = "checksum of the weights and the optimizer's state" if mismatch.name == "checksum" else mismatch.name
     replayed, recorded = _shown(mismatch.replayed), _shown(mismatch.recorded)
     say(f"MISMATCH at step {mismatch.step}: the {what} is {replayed}, but the run had {recorded}.")
-    if doubt:
-        say(doubt)
 
 
 def _shown(value: object) -> object:

@@ -51,6 +51,8 @@ def other_bits(stored: Flat, in_force: Flat) -> str | None:
     old, new = (replace(parse_mesh(settings["mesh"]), data=1, fsdp=1).sizes for settings in (stored, in_force))
     found = {f"the mesh's {axis} axis": f"{old[axis]} -> {new[axis]}" for axis in old if old[axis] != new[axis]}
     found |= {key: change for key, change in changes(stored, in_force).items() if RULES[key].get("decides_bits")}
+    if "parallel.attention" not in stored:  # the run has tried no kernel yet, as it had other devices
+        found.pop("parallel.attention", None)
     return next((f"{what} ({change})" for what, change in found.items()), None)
 
 

@@ -82,6 +82,7 @@ class Layout:
     sequence: bool = False
     interleave: int = 1
     unroll: int = UNROLL
+    attention: str | None = None
     exact: bool = False
 
     @property

@@ -113,6 +113,10 @@ def on_implied_size(handover: Handover) -> bool:
     return both_factors or handover.fork_gives("batch.local")
 
 
+def on_leaving_exact(handover: Handover) -> bool:
+    return bool(handover.stored.get("exact")) and not handover.keeps_bits
+
+
 def on_new_dtype(handover: Handover) -> bool:
     return handover.changes("precision.compute")
 

@@ -368,6 +368,10 @@ class ParallelSettings(Section):
         None, "the most layers in a chunk to unroll, not scan [GPU: 64; else 12, or 1 under ZeRO 2 and 3]",
         FREE, older=None,
     )  # fmt: skip
+    attention: Literal["cudnn", "blockwise"] | None = setting(
+        None, "blockwise rules out the fused kernels; cudnn fails if its trial does [an exact run keeps its first]",
+        FREE, older=None, anew=rules.on_leaving_exact, replaced_by=("model", "attention"),
+    )  # fmt: skip
 
 
 class SpikeSettings(Section):

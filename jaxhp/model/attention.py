@@ -7,9 +7,9 @@ from jax import Array, lax
 from jaxhp.config.architecture import Architecture
 from jaxhp.layers.dense import Dense, widest
 from jaxhp.layers.heads import Attend, head_numbers, on_each_head
+from jaxhp.model.attend import attend, heads_first
 from jaxhp.model.blockwise import Rows, attend_whole
 from jaxhp.model.call import LayerCall, Site
-from jaxhp.model.kernels import attend, heads_first
 from jaxhp.model.mask import Mask
 from jaxhp.model.norms import HeadNorm
 from jaxhp.model.rope import rotate
@@ -44,7 +44,8 @@ class Attention(nnx.Module):
         elif call.cache:
             y = _attend_to_cache(q, k, v, mask.first_keys(places), call)
         else:
-            y = attend(call.attention, q, k, v, mask, self._dropout_seeds(call, q.shape[2], places), self.dropout)
+            seeds = self._dropout_seeds(call, q.shape[2], places)
+            y = attend(call.attention, q, k, v, mask, seeds, self.dropout, call.deterministic)
         return call.watch("attn", self.out(to_positions(y).reshape(batch, length, -1), call.residual.leave))
 
     def _project(self, x: Array, positions: Array, call: LayerCall) -> tuple[Array, Array, Array]:

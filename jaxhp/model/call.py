@@ -24,6 +24,7 @@ class LayerCall:
     residual: Residual = field(default_factory=Residual)
     seeds: Array | None = None  # uint32 [batch], of the seed, step, sample and layer; None turns dropout off
     attention: str = "blockwise"  # the kernel
+    deterministic: bool = False  # the step is compiled with XLA's deterministic operations
     start: Array | int = 0  # the position of the first token
     cache: tuple[Array, Array] | None = None  # keys and values, [batch, position, head, channel]; attention updates it
     metrics: dict[str, Array] = field(default_factory=dict)  # [batch]: what layers report, such as experts' balance

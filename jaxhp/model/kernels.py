@@ -1,28 +1,19 @@
-"""The attention kernel for each platform.
+"""Choosing the attention kernel."""
 
-Arrays are `[batch, position, head, channel]`, as the projections leave them. Keys and values may have fewer heads than
-queries, each shared by a group.
-"""
-
-from dataclasses import replace
-from functools import cache, partial
+import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
-from jax.sharding import AxisType, Mesh
 
 from jaxhp.config.architecture import Architecture
 from jaxhp.config.chips import Chip
-from jaxhp.data.source import MOST_DOCUMENTS
-from jaxhp.errors import first_line
-from jaxhp.model import blockwise, fused
-from jaxhp.model.mask import Mask
+from jaxhp.config.layout import Layout, MeshShape
+from jaxhp.errors import RunError
+from jaxhp.model import trial, workspace
 from jaxhp.runtime import cluster
-from jaxhp.runtime.flags import user_flags
+from jaxhp.runtime.flags import is_deterministic
 from jaxhp.spmd.opaque import can_call_kernels
+from jaxhp.terminal import byte_size
 
 
 class Kernel(NamedTuple):
@@ -30,10 +21,25 @@ class Kernel(NamedTuple):
     why: str = ""  # not a fused one
 
 
-def expected_kernel(arch: Architecture, compute: str, platform: str, exact: bool = False) -> Kernel:
+def key_heads(arch: Architecture, mesh: MeshShape) -> int:
+    """Those that the attention kernels of all devices see, with the copies that the context axis needs."""
+    return math.lcm(arch.kv_heads, mesh.tensor * mesh.context)
+
+
+def cudnn_call(arch: Architecture, layout: Layout) -> workspace.Call:
+    """Each of those that a device makes for a microbatch."""
+    keys, packed = key_heads(arch, layout.mesh), arch.separate_documents
+    held, group = keys // (layout.mesh.tensor * layout.mesh.context), arch.heads // keys
+    deterministic = is_deterministic(layout.exact)
+    return workspace.Call(layout.micro, arch.context, held, group, arch.head_width, packed, deterministic).part()
+
+
+def expected_kernel(arch: Architecture, layout: Layout, compute: str, platform: str) -> Kernel:
     """By the kernels' stated limits alone."""
     if platform not in ("gpu", "tpu"):
         return Kernel("blockwise")
+    if layout.attention == "blockwise":
+        return Kernel("blockwise", "as parallel.attention says")
     if arch.attention_dropout:
         why = "a fused kernel's dropout masks would depend on the layout; --model.attention-dropout 0 allows one"
         return Kernel("blockwise", why)
@@ -47,86 +53,44 @@ def expected_kernel(arch: Architecture, compute: str, platform: str, exact: bool
         )
     if arch.head_width % 8 or arch.head_width > 256:
         return Kernel("blockwise", "cuDNN needs heads whose width is a multiple of 8, up to 256")
-    if exact or _deterministic():
-        # XLA then stores a cuDNN graph for only the first of several equal backward calls, and a step with two layers
-        # fails to find the second's. The trial makes one call, so it would pass.
-        return Kernel("blockwise", "cuDNN fails under XLA's deterministic operations")
+    call = cudnn_call(arch, layout)
+    if call.deterministic and call.workspace > workspace.MOST_BYTES:
+        return Kernel("blockwise", f"cuDNN's deterministic kernel would need {byte_size(call.workspace)} of workspace")
     return Kernel("cudnn")
 
 
-def kernel_on(chip: Chip, arch: Architecture, compute: str, exact: bool = False) -> Kernel:
+def kernel_on(chip: Chip, arch: Architecture, layout: Layout, compute: str) -> Kernel:
     """What a run on such a chip is expected to use."""
-    if chip.platform == "gpu" and not chip.runs("bfloat16"):
+    kernel = expected_kernel(arch, layout, compute, chip.platform)
+    if kernel.name != "cudnn":
+        return kernel
+    if not chip.runs("bfloat16"):
         return Kernel("blockwise", "cuDNN's kernel needs an A100 or later")
     if chip.name.startswith("A100") and arch.separate_documents:
         return Kernel("blockwise", "cuDNN's kernel needs an H100 or later for separate documents")
-    return expected_kernel(arch, compute, chip.platform, exact)
+    if arch.head_width > 128 and chip.name not in ("H100", "H200"):
+        return Kernel("blockwise", "cuDNN's kernel trains heads wider than 128 only on an H100 or H200")
+    return kernel
 
 
-def choose_kernel(arch: Architecture, compute: str, platform: str, device: jax.Device, exact: bool = False) -> Kernel:
+def choose_kernel(arch: Architecture, layout: Layout, compute: str, platform: str, device: jax.Device) -> Kernel:
     """The expected kernel, once cuDNN's has passed a trial on the `device`. All processes choose the same."""
-    kernel = expected_kernel(arch, compute, platform, exact)
-    if platform != "gpu":
+    kernel = expected_kernel(arch, layout, compute, platform)
+    if kernel.name != "cudnn":
         return kernel
+    problem = next(filter(None, cluster.exchange(_problem(arch, layout, compute, device))), None)
+    if problem and layout.attention == "cudnn":
+        fix = "go on to within rounding with --no-exact" if layout.exact else "use --parallel.attention blockwise"
+        raise RunError(
+            f"the run has cuDNN's attention (parallel.attention), but that is unavailable here: {problem}. "
+            f"Use the GPUs and libraries that it had, or {fix}."
+        )
+    return Kernel("blockwise", f"cuDNN's kernel is unavailable: {problem}") if problem else kernel
+
+
+def _problem(arch: Architecture, layout: Layout, compute: str, device: jax.Device) -> str | None:
+    if (arch.separate_documents or arch.head_width > 128) and jax.default_backend() != device.platform:
+        return "JAX asks its default backend what the GPU can do. Put cuda first in JAX_PLATFORMS"
     shape = arch.context, arch.heads // arch.kv_heads, arch.head_width
-    for window in sorted(set(arch.windows)):
-        if kernel.name == "cudnn" and (problem := _try_cudnn(device, compute, *shape, window, arch.separate_documents)):
-            kernel = Kernel("blockwise", f"cuDNN's kernel is unavailable: {problem}")
-    choices = [Kernel(*theirs) for theirs in cluster.exchange(kernel)]
-    return next((choice for choice in choices if choice.name == "blockwise"), kernel)
-
-
-def attend(kernel: str, q: Array, k: Array, v: Array, mask: Mask, seeds: Array | None, rate: float) -> Array:
-    if mask.window and mask.window >= q.shape[1]:
-        mask = replace(mask, window=None)
-
-    def in_blocks(q: Array, k: Array, v: Array) -> Array:
-        return blockwise.attend(*heads_first(q, k, v), mask, seeds, rate).swapaxes(1, 2)
-
-    if kernel == "blockwise" or q.dtype == jnp.float32:  # a layer that is kept in float32
-        return in_blocks(q, k, v)
-    if kernel == "splash":
-        return fused.splash(q, k, v, mask)
-    if mask.positions is None:
-        return fused.cudnn(q, k, v, mask.window)
-    # cuDNN takes memory for every document that a sequence might have. Packed conversations never have too many.
-    has_room = (mask.positions == 0).sum(-1).max() <= MOST_DOCUMENTS
-    return lax.cond(has_room, partial(fused.cudnn_packed, mask=mask), jax.checkpoint(in_blocks), q, k, v)
-
-
-def heads_first(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
-    """As `blockwise` takes them: `[batch, head, position, channel]`."""
-    return q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2)
-
-
-def _deterministic() -> bool:
-    names = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
-    return any(user_flags().get(name, "false").lower() not in ("false", "0") for name in names)
-
-
-@cache
-def _try_cudnn(
-    device: jax.Device, compute: str, length: int, group: int, channels: int, window: int, separate_documents: bool
-) -> str | None:
-    """Support depends on the GPU, the shape, the mask and the versions of cuDNN and JAX, so it is tried."""
-    mesh, spec = Mesh(np.array([device]), ("batch",), (AxisType.Auto,)), jax.P("batch")
-    rng = np.random.default_rng(0)
-    heads = (2 * group, 2, 2, 2 * group)  # of q, k, v and dy
-    inputs = [rng.standard_normal((2, length, count, channels)).astype(jnp.dtype(compute)) for count in heads]
-    positions = np.array([np.arange(length) % (length // parts + 1) for parts in (2, 5)], np.int32)
-
-    def results(name: str) -> np.ndarray:
-        def both_ways(positions: Array, q: Array, k: Array, v: Array, dy: Array) -> Array:
-            mask = Mask(positions if separate_documents else None, window)
-            y, pullback = jax.vjp(partial(attend, name, mask=mask, seeds=None, rate=0), q, k, v)
-            return jnp.concatenate([y, *pullback(dy)], 2)
-
-        on_device = jax.jit(jax.shard_map(both_ways, mesh=mesh, in_specs=spec, out_specs=spec))
-        return np.array(on_device(positions, *inputs), "f4")
-
-    try:
-        found = results("cudnn")
-    except Exception as error:  # whatever the cause, the blockwise form serves
-        return first_line(error, 120)
-    expected = results("blockwise")
-    return None if np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected) else "its results are wrong"
+    masks = tuple(sorted(set(arch.windows))), arch.separate_documents
+    return trial.problem_with(trial.Trial(compute, *shape, *masks, is_deterministic(layout.exact)), device)

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxhp.config.architecture import Architecture
-from jaxhp.config.layout import Layout, MeshShape, round_up
+from jaxhp.config.layout import Layout, round_up
 from jaxhp.data.source import MOST_DOCUMENTS
 from jaxhp.model.blockwise import STRIP
+from jaxhp.model.kernels import cudnn_call, key_heads
 from jaxhp.model.logits import loss_chunks
+from jaxhp.model.workspace import PACKS_GROUPED_KEYS
 from jaxhp.parallel.accumulate_exactly import few_terms
 from jaxhp.parallel.partition import Partition
 from jaxhp.spmd import exact_sum
@@ -94,11 +96,6 @@ def routed_rows(arch: Architecture) -> float:
     return arch.experts_per_token * (arch.capacity_factor or 2) if arch.experts else 1
 
 
-def key_heads(arch: Architecture, mesh: MeshShape) -> int:
-    """Those that the attention kernels of all devices see, with the copies that the context axis needs."""
-    return math.lcm(arch.kv_heads, mesh.tensor * mesh.context)
-
-
 def estimate_memory(
     arch: Architecture, layout: Layout, held: DeviceSizes, compute: str, platform: str, kernel: str
 ) -> dict[str, int]:
@@ -118,6 +115,7 @@ def estimate_memory(
         "weights": copies + (size * max(held.layer, held.table) if zero == 3 else 0),
         "gradients": sums + fresh + 4 * (max(trained.layer, trained.table) if zero > 1 else trained.table),
         "activations": round(_activations(arch, layout, held, size, layer)),
+        **({"workspace": workspace} if (workspace := _workspace(arch, layout, size, kernel)) else {}),
     }
     return kinds | {"total": sum(kinds.values())}
 
@@ -153,13 +151,25 @@ def layer_activations(
 def _kept_by_attention(arch: Architecture, kv_heads: int, kernel: str, size: int, platform: str) -> float:
     """Bytes for one token: its query, key, value and result, and what the blockwise form adds."""
     channels = round_up(arch.head_width, 128) if platform == "tpu" else arch.head_width
-    if kernel == "cudnn" and arch.separate_documents:  # keys for every head, and a statistic for every document
-        return arch.heads * (size * channels * 4 + 4 * MOST_DOCUMENTS)
-    if kernel != "blockwise":
+    if kernel == "cudnn" and arch.separate_documents:  # a statistic for every document
+        keys = kv_heads if PACKS_GROUPED_KEYS else arch.heads
+        return size * channels * 2 * (arch.heads + keys) + 4 * MOST_DOCUMENTS * arch.heads
+    if kernel != "blockwise" or arch.context > STRIP:
         return size * channels * 2 * (arch.heads + kv_heads)
-    scores = (4 + size) * arch.heads * arch.context
-    tiled_copies = 3 * size * arch.heads * arch.head_width  # as much as the GPU compiler's peak shows
-    return size * channels * 4 * arch.heads + (scores if arch.context <= STRIP else tiled_copies)
+    return (
+        size * channels * 4 * arch.heads + (4 + size) * arch.heads * arch.context
+    )  # short sequences keep their scores
+
+
+def _workspace(arch: Architecture, layout: Layout, size: int, kernel: str) -> int:
+    """What attention needs for a moment, in one layer's backward pass."""
+    if kernel == "cudnn":
+        return cudnn_call(arch, layout).workspace
+    if kernel == "splash" or arch.context <= STRIP:
+        return 0
+    heads = arch.heads // (layout.mesh.tensor * layout.mesh.context)
+    keys = min(max(arch.windows) + STRIP, arch.context)
+    return layout.micro * heads * STRIP * keys * (4 + 2 * size)  # a strip's scores, probabilities and their gradient
 
 
 def _activations(arch: Architecture, layout: Layout, held: DeviceSizes, size: int, layer: LayerActivations) -> float:

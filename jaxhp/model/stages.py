@@ -21,6 +21,7 @@ from jaxhp.parallel.stages import Mean, Means, Microbatch, Statistics
 from jaxhp.parallel.tensor import Residual
 from jaxhp.parallel.weights import Weights
 from jaxhp.precision.policy import FLOAT32, Rule
+from jaxhp.runtime.flags import is_deterministic
 from jaxhp.spmd import collectives as c
 from jaxhp.spmd.one_device import as_on_one_device
 
@@ -104,6 +105,7 @@ class GPTStages:
             self._residual,
             seeds,
             task.kernel.name,
+            is_deterministic(task.partition.layout.exact),
             record_peaks=task.record_peaks,
             training=self._training,
             positions=positions,

@@ -117,6 +117,4 @@ def gpt_program(
 
 def kernel_for(recipe: Recipe, mesh: Mesh | AbstractMesh) -> Kernel:
     assert isinstance(mesh, Mesh), "with no device to try a kernel on, one must be given"
-    return choose_kernel(
-        recipe.architecture, recipe.compute, recipe.platform, mesh.local_devices[0], recipe.layout.exact
-    )
+    return choose_kernel(recipe.architecture, recipe.layout, recipe.compute, recipe.platform, mesh.local_devices[0])

@@ -13,6 +13,7 @@ class Compiled(TypedDict, total=False):
     compiled_peak_bytes: int
     launches: int
     moved_bytes: dict[Kind, int]
+    workspace_moved_bytes: int  # cuDNN's, once for each backward call
     overlapped_share: dict[str, float]
     hlo: str
 

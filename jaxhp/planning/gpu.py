@@ -14,7 +14,7 @@ from jax.experimental import topologies
 from jaxhp.config.chips import HOST_GPUS, Chip
 from jaxhp.config.recipe import Recipe
 from jaxhp.errors import InputError, RunError, first_line
-from jaxhp.model.kernels import Kernel
+from jaxhp.model.kernels import Kernel, cudnn_call
 from jaxhp.planning.figures import Compiled
 from jaxhp.planning.hlo import Module
 from jaxhp.runtime.devices import make_mesh
@@ -59,11 +59,17 @@ def compile_for_gpu(recipe: Recipe, chip: Chip, own: OwnParts, kernel: Kernel) -
         raise RunError(f"the GPU compiler failed: {first_line(error)}") from None
     peak, text = compiled.memory_analysis().peak_memory_in_bytes, compiled.as_text()
     module = Module(text)
+    workspace = cudnn_call(recipe.architecture, recipe.layout).workspace if kernel.name == "cudnn" else 0
+    backward_calls = sum(
+        launched.launches for launched in module.kernels() if launched.kind == "attention" and launched.is_backward
+    )
+    peak += workspace  # with no GPU to ask, the compiler gives it no room
     return {
         "fits": peak <= chip.usable_memory,
         "compiled_peak_bytes": peak,
         "launches": sum(launched.launches for launched in module.kernels()),
         "moved_bytes": module.bytes_moved(),
+        "workspace_moved_bytes": workspace * backward_calls,
         "overlapped_share": _overlapped_share(module),
     }, text
 

@@ -50,6 +50,7 @@ class Kernel:
     kind: Kind
     bytes: int  # read and written by one launch
     launches: int  # in a step
+    is_backward: bool = False  # of attention
 
 
 @dataclass(frozen=True)
@@ -135,7 +136,7 @@ class Module:
             kind = "attention"
         elif re.search(r'custom_call_target="(__cublas|__cudnn\$conv)|"kind":"__triton\w*gemm', attributes):
             kind = "products"
-        return Kernel(instruction, kind, max(moved, 0), runs)
+        return Kernel(instruction, kind, max(moved, 0), runs, bool(re.search(r"cudnn\$fmha\w*Backward", attributes)))
 
     def _collective_kind(self, start: Instruction) -> str | None:
         """Names the collective that `start` begins, if any. It has its own `-start`, or is in an `async-start`."""

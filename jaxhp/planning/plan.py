@@ -16,7 +16,7 @@ from jaxhp.config.yaml_file import as_config
 from jaxhp.data.examples import Indexed
 from jaxhp.errors import InputError
 from jaxhp.model.custom import CustomGPT
-from jaxhp.model.kernels import Kernel, kernel_on
+from jaxhp.model.kernels import Kernel, cudnn_call, kernel_on
 from jaxhp.model.memory import DeviceSizes, estimate_memory
 from jaxhp.modules.build import Build
 from jaxhp.modules.loss import Loss
@@ -166,7 +166,7 @@ def _kernel(recipe: Recipe, chip: Chip) -> Kernel | None:
     """That of the GPT's attention, if the model uses it."""
     if recipe.gpt is None or "attention" in recipe.own:
         return None
-    return kernel_on(chip, recipe.gpt, recipe.compute, recipe.layout.exact)
+    return kernel_on(chip, recipe.gpt, recipe.layout, recipe.compute)
 
 
 def _memory(program: Program, step: core.ClosedJaxpr, chip: Chip, own: OwnParts) -> dict[str, int]:
@@ -181,6 +181,8 @@ def _memory(program: Program, step: core.ClosedJaxpr, chip: Chip, own: OwnParts)
             with tracing_for(chip, kernel):
                 step = trace_step(abstract_program(recipe, kernel.name, own))
         kinds = traced_memory(program, step)
+        if kernel and kernel.name == "cudnn":
+            kinds["workspace"] = cudnn_call(recipe.architecture, recipe.layout).workspace
     state = state_memory(program)
     kinds = state | {kind: size for kind, size in kinds.items() if kind not in state}
     return kinds | {"total": sum(kinds.values())}

@@ -111,6 +111,8 @@ def _print_kernels(found: Figures) -> None:
     ]
     answer(f"{found['launches']:,} kernel launches. The bytes that they read and write, which are not a timing:\n")
     _print_table(["kernels", "bytes", f"MB {item}"], rows)
+    if workspace := found["workspace_moved_bytes"]:
+        answer(f"cuDNN's workspace, which is estimated, adds {byte_size(workspace)} to those.\n")
     if shares := found["overlapped_share"]:
         _print_table(["collective", "beside compute"], [[kind, f"{share:.0%}"] for kind, share in shares.items()])
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxhp.config.architecture import Architecture
 from jaxhp.config.chips import Chip
@@ -67,9 +67,11 @@ def layout_settings(layout: Layout) -> Flat:
 def search(recipe: Recipe, chip: Chip, devices: int, pinned: Flat) -> list[Candidate]:
     """The best layout of each kind, best first. `pinned` holds the layout settings that may not vary."""
     arch, batch, compute, exact = recipe.architecture, recipe.layout.batch, recipe.compute, recipe.layout.exact
-    declared, kernel, found = declare(recipe), kernel_on(chip, arch, compute, exact).name, []
+    declared, found = declare(recipe), []
     sizes: dict[tuple[MeshShape, int, bool, int], DeviceSizes] = {}
     for layout in _layouts(arch, batch, chip.platform, devices, pinned, exact):
+        layout = replace(layout, attention=recipe.layout.attention)
+        kernel = kernel_on(chip, arch, layout, compute).name
         key = (layout.mesh, layout.interleave, layout.zero > 1, layout.unroll)
         if key not in sizes:
             sizes[key] = DeviceSizes.of(Partition(declared, layout))

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxhp.config.architecture import Architecture
 from jaxhp.config.chips import BETWEEN_HOSTS, HOST_GPUS, Chip
 from jaxhp.config.layout import AXES, Layout
-from jaxhp.model.kernels import kernel_on
-from jaxhp.model.memory import DeviceSizes, key_heads, layer_activations, routed_rows, sum_bytes
+from jaxhp.model.kernels import kernel_on, key_heads
+from jaxhp.model.memory import DeviceSizes, layer_activations, routed_rows, sum_bytes
 from jaxhp.planning.counts import Counts
 
 EFFICIENCY = 0.6  # of the peak, in large products
@@ -36,11 +36,11 @@ def estimate_seconds(
 def _bytes_outside_products(arch: Architecture, layout: Layout, held: DeviceSizes, chip: Chip, compute: str) -> float:
     """The numbers of passes over each array are those of a step compiled for an H100."""
     mesh, size, tokens = layout.mesh, jnp.dtype(compute).itemsize, layout.micro_tokens(arch.context)
-    kernel = kernel_on(chip, arch, compute, layout.exact).name
+    kernel = kernel_on(chip, arch, layout, compute).name
     # Bytes for one token in one layer: norms and residuals, the activation function, and scores in blockwise form.
     stream = 26 * size * arch.width / (mesh.tensor if layout.sequence else 1)
     hidden = (8 if arch.traits.gated else 5) * size * routed_rows(arch) * arch.mlp_width / mesh.tensor
-    scores = 50 * arch.heads * arch.context / mesh.tensor if kernel == "blockwise" else 0
+    scores = 20 * arch.heads * arch.context / mesh.tensor if kernel == "blockwise" else 0
     # A scan, and a pipeline's ring, each copy what is kept into a stack and out again.
     stacks = held.scanned + (mesh.pipe > 1)
     copies = 4 * stacks * layer_activations(arch, layout, held, size, chip.platform, kernel).kept

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from importlib import metadata
 
 import jax
+import jaxlib
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
@@ -19,6 +21,7 @@ from jaxhp.terminal import warn
 MAX_HOST_DEVICES = 1024  # each is a thread
 AXIS_TYPES = (AxisType.Auto,) * len(AXES)
 
+_CUDA_PACKAGES = ("nvidia-cublas", "nvidia-cudnn", "nvidia-cuda-nvcc")
 _INSTALL = {
     "gpu": "`pip install 'jax[cuda13]'`, or 'jax[cuda12]' in its place for a V100 or a driver before 580",
     "tpu": "`pip install 'jax[tpu]'`",
@@ -71,7 +74,13 @@ def make_mesh(mesh_shape: MeshShape, devices: Sequence[jax.Device]) -> Mesh:
 
 def device_name(device: jax.Device) -> str:
     """What the bits of an exact run depend on, besides its settings."""
-    return f"{device.device_kind} devices and JAX {jax.__version__}"
+    versions = {"JAX": jax.__version__}
+    if jaxlib.__version__ != jax.__version__:
+        versions["jaxlib"] = jaxlib.__version__
+    if device.platform == "gpu":  # JAX allows many versions of these, and installing PyTorch can change them
+        installed = {package.name or "": package for package in metadata.distributions()}
+        versions |= {name: installed[name].version for name in sorted(installed) if name.startswith(_CUDA_PACKAGES)}
+    return f"{device.device_kind} devices and {', '.join(f'{name} {version}' for name, version in versions.items())}"
 
 
 def device_memory(device: jax.Device) -> float | None:

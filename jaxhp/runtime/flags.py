@@ -4,6 +4,8 @@ The user's `XLA_FLAGS` win, except over what `exact` needs.
 """
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
 import jax
 
@@ -29,15 +31,31 @@ _EXACT_OPTIONS: dict[str, Options] = {
     # The first would remove the barriers between the step's phases before kernels are fused. The second runs only with
     # several devices, and by merging equal operations early it changes which divisions become products.
     "cpu": {"xla_disable_hlo_passes": "cse_barrier_expander,spmd-cleanup"},
-    # No atomic additions, and no choice between kernels by their timings.
-    "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0},
+    # No atomic additions, and no choice between kernels by their timings. Triton's products would be looked up in the
+    # timings that earlier runs left on the host.
+    "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False},
 }
+
+
+def user_text() -> str:
+    """What `XLA_FLAGS` holds or, if that is no flag, what the file that it names holds. XLA reads it so."""
+    text = os.environ.get("XLA_FLAGS", "")
+    if text.strip() and not text.lstrip().startswith("-"):
+        with suppress(OSError):  # XLA says so
+            return Path(text).read_text()
+    return text
 
 
 def user_flags() -> dict[str, str]:
     """`XLA_FLAGS` by name. A flag with no value has an empty one, and its last mention counts."""
-    pairs = (word.lstrip("-").partition("=") for word in os.environ.get("XLA_FLAGS", "").split())
+    pairs = (word.lstrip("-").partition("=") for word in user_text().split())
     return {name: value for name, _, value in pairs}
+
+
+def is_deterministic(exact: bool) -> bool:
+    """Whether a GPU step is compiled with XLA's deterministic operations."""
+    flags, names = user_flags(), ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
+    return exact or any(flags.get(name, "false").lower() not in ("false", "0") for name in names)
 
 
 def compiler_options(platform: str, exact: bool = False) -> Options:

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
-from jaxhp.runtime.flags import user_flags
+from jaxhp.runtime.flags import user_flags, user_text
 from jaxhp.terminal import warn
 
 # Host devices take turns on few cores, so they reach a collective further apart than XLA's own limit allows.
@@ -49,7 +49,7 @@ def long_cpu_timeouts(needed: bool) -> Iterator[None]:
     before = os.environ.get("XLA_FLAGS")
     if needed or _TIMEOUTS_KNOWN:
         ours = [f"--{name}={value}" for name, value in _CPU_TIMEOUTS.items() if name not in user_flags()]
-        os.environ["XLA_FLAGS"] = " ".join([*ours, before or ""]).strip()
+        os.environ["XLA_FLAGS"] = " ".join([*ours, user_text()]).strip()
     try:
         yield
     finally:

@@ -7,7 +7,7 @@ The switch is a private name, which only `locally` needs: a function of plain `l
 
 import operator
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,22 +22,25 @@ except ImportError:
     _check_vma = None  # type: ignore[assignment]
 
 
+Lowering = Callable[[], AbstractContextManager[Any]]  # makes a context for a function to be lowered in
+
+
 def can_call_kernels() -> bool:
     """Whether `locally` works with this JAX."""
     return _check_vma is not None
 
 
-def locally(kernel: Callable[..., Array], *args: Array, given: tuple = ()) -> Array:
+def locally(kernel: Callable[..., Array], *args: Array, given: tuple = (), lowering: Lowering = nullcontext) -> Array:
     """`kernel(*args, *given)`, which varies as `args[0]` does. Differentiable in `args`."""
-    like = jax.typeof(args[0])
+    like, opaque = jax.typeof(args[0]), partial(call_opaque, lowering=lowering)
 
     def with_pullback(args: tuple, given: tuple) -> Any:
         return jax.vjp(lambda *args: kernel(*args, *given), *args)
 
-    call = jax.custom_vjp(lambda args, given: call_opaque(kernel, like, *args, *given))
+    call = jax.custom_vjp(lambda args, given: opaque(kernel, like, *args, *given))
     call.defvjp(
-        partial(call_opaque, with_pullback, like),
-        lambda pullback, dy: (call_opaque(operator.call, like, pullback, dy), None),
+        partial(opaque, with_pullback, like),
+        lambda pullback, dy: (opaque(operator.call, like, pullback, dy), None),
     )
     return call(args, given)
 
@@ -52,13 +55,13 @@ def apart(tree: Any) -> Any:
     return jax.tree.map(jax.lax.optimization_barrier, tree)
 
 
-def call_opaque(function: Callable[..., Any], like: Any, *inputs: Any) -> Any:
+def call_opaque(function: Callable[..., Any], like: Any, *inputs: Any, lowering: Lowering = nullcontext) -> Any:
     """`function(*inputs)`, whose results are taken on trust to vary as `like` does: a type, or one for each result."""
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs)
     with _unchecked():
         traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
     likes = tuple(jax.tree.leaves(jax.tree.broadcast(like, results)))
-    leaves = _opaque.bind(*jax.tree.leaves(inputs), traced=_Traced(traced), likes=likes)
+    leaves = _opaque.bind(*jax.tree.leaves(inputs), traced=_Traced(traced, lowering), likes=likes)
     return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
@@ -69,7 +72,8 @@ def _unchecked() -> Any:
 class _Traced:
     """Hides a jaxpr from transformations, which would trace it again with the check on."""
 
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Any, lowering: Lowering) -> None:
+        self.lowering = lowering
         self.inputs, self.outputs, self.run = jaxpr.in_avals, jaxpr.out_avals, core.jaxpr_as_fun(jaxpr)
 
 
@@ -81,7 +85,7 @@ def _types(*_: Any, traced: _Traced, likes: tuple) -> list:
 
 
 def _lower(context: Any, *args: Any, traced: _Traced, likes: tuple) -> Any:
-    with _unchecked():
+    with _unchecked(), traced.lowering():
         return mlir.lower_fun(traced.run)(context.replace(avals_in=traced.inputs, avals_out=traced.outputs), *args)
 
 

@@ -13,7 +13,7 @@ from jaxhp.data.cursors import Cursor
 from jaxhp.errors import InputError, RunError
 from jaxhp.files.remote import AnyPath
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST = "manifest/metadata"  # its file, within a checkpoint
 _MODEL_PARTS = ("model", "attention", "mlp")
 
@@ -88,7 +88,9 @@ class Manifest:
     provenance: dict[str, Any] = field(default_factory=dict)  # a `pretrained.Provenance`
     spikes: SpikeRecord | None = None
     changed_after: int = 0  # the last step after which a resume changed what a step computes
-    device: str | None = None  # its kind, and JAX's version
+    device: str | None = None  # its kind, and the versions of JAX and of a GPU's libraries
+    # Nor has format 2 this.
+    signature: str | None = None  # of an exact run: the bits of its test steps (`training.signature`)
 
     def require_model_code(self, own: Collection[str], name: str) -> None:
         """Refuses weights that mean nothing without code of the user's that is not among `own`."""

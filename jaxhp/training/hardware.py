@@ -80,7 +80,7 @@ def _estimate(recipe: Recipe, device: jax.Device) -> dict[str, int]:
 
     arch, layout = recipe.architecture, recipe.layout
     if chip := find_chip(device.device_kind):
-        kernel = kernel_on(chip, arch, recipe.compute, layout.exact).name
+        kernel = kernel_on(chip, arch, layout, recipe.compute).name
     else:  # trying a kernel would compile it, so an unknown accelerator is taken to have the leaner one
         kernel = {"cpu": "blockwise", "gpu": "cudnn", "tpu": "splash"}[device.platform]
     held = DeviceSizes.of(Partition(declare(recipe), layout))

@@ -43,17 +43,30 @@ class MergedSettings:
         """For a mesh of devices like this process's own `device`, or of chips that are only planned for."""
         recipe = resolve(self.config, mesh, device.platform, vocab, self.inherited, self.own)
         capacity = device.usable_memory if isinstance(device, Chip) else device_memory(device)
-        if capacity is None or not recipe.gpt or recipe.layout.exact:
+        if capacity is None or not recipe.gpt:
             return recipe
         # These load Flax, which a refusal of bad input should not wait for.
-        from jaxhp.model.kernels import choose_kernel, kernel_on
+        from jaxhp.model.kernels import choose_kernel, expected_kernel, kernel_on
         from jaxhp.model.microbatch import fit_microbatch
 
+        model = recipe.gpt, recipe.layout, recipe.compute
         if isinstance(device, Chip):
-            kernel = kernel_on(device, recipe.gpt, recipe.compute)
+            kernel = kernel_on(device, *model)
         else:
-            kernel = choose_kernel(recipe.gpt, recipe.compute, recipe.platform, device)
-        return fit_microbatch(recipe, capacity, kernel.name, self.inherited)
+            kernel = choose_kernel(*model, recipe.platform, device)
+        if not recipe.layout.exact:
+            return fit_microbatch(recipe, capacity, kernel.name, self.inherited)
+        if (
+            isinstance(device, Chip)
+            or "attention" in self.own
+            or expected_kernel(*model, device.platform).name != "cudnn"
+        ):
+            return recipe
+        # Another start's trial could end otherwise, so its outcome becomes a setting of the run.
+        if kernel.why:
+            warn(f"{kernel.why}. The run keeps blockwise attention for as long as it is exact.")
+        chosen = self.with_defaults({"parallel.attention": kernel.name})
+        return resolve(chosen.config, mesh, device.platform, vocab, chosen.inherited, self.own)
 
 
 def merge_settings(given: Flat, own: frozenset[str] = frozenset(), stored: Flat | None = None) -> MergedSettings:

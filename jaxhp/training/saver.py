@@ -107,5 +107,6 @@ class Saver:
             "spikes": watch.record,
             "changed_after": self._changed_after,
             "device": device_name(job.mesh.devices.flat[0]),
+            "signature": job.signature,
             "settings": job.recipe.in_force(),
         }

@@ -43,6 +43,7 @@ class Job:
     own: OwnParts
     provenance: Provenance
     inherited: Flat  # the settings that the user did not give
+    signature: str | None = None  # of an exact run, once it has trained its test steps
 
     @property
     def last_step(self) -> int:

@@ -97,11 +97,11 @@ def _resume(path: AnyPath, manifest: Manifest, job: Job, checkpointer: Checkpoin
     corpus = job.corpus.continued(_cursors(manifest, job.corpus), manifest.samples)
     state = _restore(path, manifest, job, checkpointer)
     start = Start(state, corpus, manifest.step, manifest.samples, manifest.skips, frozen=manifest.frozen)
-    changed_after = manifest.step if _computes_otherwise(manifest, job) else manifest.changed_after
+    changed_after = manifest.step if computes_otherwise(manifest, job) else manifest.changed_after
     return replace(start, spikes=manifest.spikes, changed_after=changed_after)
 
 
-def _computes_otherwise(manifest: Manifest, job: Job) -> bool:
+def computes_otherwise(manifest: Manifest, job: Job) -> bool:
     """Whether a replay could not tell the steps after the checkpoint from those before by their settings."""
     changed = resume.changes(manifest.settings, job.recipe.in_force())
     other_device = job.recipe.layout.exact and manifest.device != device_name(job.mesh.devices.flat[0])
