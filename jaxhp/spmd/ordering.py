@@ -94,7 +94,7 @@ class Isolating(Order):
 
         (count, carry), results = lax.scan(counted, (jnp.int32(0), carry), length=length)
         # The mark goes on the loop that made `count`, and the barrier keeps it from being dropped as unused.
-        return barrier((set_xla_metadata(count, **_KEEP_LOOP), carry))[1], results
+        return barrier((set_xla_metadata(count, **_KEEP_LOOP), (carry, results)))[1]
 
     def begin(self, row: Tree) -> Tree:
         row = apart(super().begin(row))
@@ -109,7 +109,7 @@ class Isolating(Order):
         return super().done(apart(results))
 
     def next_gradients(self, gradients: Tree) -> Tree:
-        return self.next(gradients)  # adding them to their sums may send them to other devices
+        return self.next(apart(gradients))  # adding them to their sums may send them to other devices
 
 
 def _never(*scalars: Array) -> Array:
