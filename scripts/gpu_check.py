@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,9 +28,10 @@ from jaxhp.config.architecture import resolve_architecture
 from jaxhp.config.chips import peak_flops
 from jaxhp.config.flat import build
 from jaxhp.errors import first_line
+from jaxhp.runtime.flags import user_text
 
 ROOT = Path(__file__).parents[1]
-PARTS = ["124M", "tests", "1.3B", "sweep"]
+PARTS = ["124M", "tests", "exact", "1.3B", "sweep"]
 COMPUTE = "bfloat16"
 WARM_UP, TIMED = 4, 8  # steps of a whole run
 TEST_SECONDS = 150  # so that slow tests leave time for what follows them
@@ -37,6 +39,10 @@ Figures = dict[str, Any]
 
 GPT2 = "--model.layers 12 --model.width 768 --model.heads 12 --model.context 1024 --model.vocab 50257"
 GPT3 = "--model.layers 24 --model.width 2048 --model.heads 16 --model.context 2048 --model.vocab 50257"
+LLAMA = (
+    "--model.family llama --model.layers 2 --model.width 2048 --model.heads 16 --model.kv-heads 4 "
+    "--model.context 4096 --model.vocab 1024"
+)
 TINY = "--model.layers 2 --model.width 16 --model.heads 2 --model.context 16 --model.vocab 257"
 # Each makes one change, with settings or with XLA's flags.
 SWEEP = {
@@ -72,26 +78,30 @@ def against_pytorch(machine: Machine, batch: int) -> Figures:
 
 
 def gpu_tests(machine: Machine) -> Figures:
-    """They stop at the first failure, so that its cause is printed however little time there is."""
-    words = [sys.executable, "-m", "pytest", "-m", "gpu", "-n0", "-v", "--exitfirst", "--tb=short"]
+    """All of them, whichever fail. Out of time, pytest is interrupted, so that it still prints the causes."""
+    words = [sys.executable, "-m", "pytest", "-m", "gpu", "-n0", "-v", "--tb=short"]
     if machine.rehearsing:
-        words.append("--collect-only")
+        words.append("--rehearse")
     with subprocess.Popen(words, cwd=ROOT, start_new_session=True) as pytest:
         try:
-            status = pytest.wait(TEST_SECONDS)
+            status = pytest.wait(None if machine.rehearsing else TEST_SECONDS)
         finally:
             if pytest.returncode is None:
-                os.killpg(pytest.pid, signal.SIGKILL)  # with the runs that it started, which would keep the GPU
+                pytest.send_signal(signal.SIGINT)
+                with suppress(subprocess.TimeoutExpired):
+                    pytest.wait(5)
+                with suppress(ProcessLookupError):
+                    os.killpg(pytest.pid, signal.SIGKILL)  # with the runs that it started, which would keep the GPU
     if status:
         return {"error": f"pytest exited with status {status}"}
-    return {"outcome": "collected" if machine.rehearsing else "passed"}
+    return {"outcome": "passed"}
 
 
-def whole_run(machine: Machine, model: str, settings: str = "", xla_flags: str = "") -> Figures:
-    """The speed of `jaxhp train` itself, at a batch of 64."""
+def whole_run(machine: Machine, model: str, settings: str = "", xla_flags: str = "", batch: int = 64) -> Figures:
+    """The speed of `jaxhp train` itself."""
     settings += f" {TINY if machine.rehearsing else model} --platform {machine.platform} --mesh 1x1x1"
-    settings += f" --batch.size 64 --precision.compute {COMPUTE} --steps 1000 --eval.every 1000"
-    xla_flags = f"{os.environ.get('XLA_FLAGS', '')} {xla_flags}"
+    settings += f" --batch.size {batch} --precision.compute {COMPUTE} --steps 1000 --eval.every 1000"
+    xla_flags = f"{user_text()} {xla_flags}".strip()
     start = time.perf_counter()
     environment = {"XLA_FLAGS": xla_flags, "XLA_PYTHON_CLIENT_PREALLOCATE": "true", "PYTHONUNBUFFERED": "1"}
     with tempfile.TemporaryFile("w+") as output:
@@ -110,7 +120,17 @@ def whole_run(machine: Machine, model: str, settings: str = "", xla_flags: str =
         "microbatch": config.batch.micro,
         "last loss": lines[-1]["loss"],
         "seconds to step 1": round(start_up),
-    }
+    } | ({"last checksum": lines[-1]["checksum"]} if config.exact else {})
+
+
+def exact_runs(machine: Machine) -> Figures:
+    """An exact step's time over the default's, and whether a second process gives its bits again."""
+    default, first, second = (
+        whole_run(machine, LLAMA, f"--batch.micro 4 {more}", batch=16) for more in ("", "--exact", "--exact")
+    )
+    figures = first | {"time over the default's": round(default["tokens/s"] / first["tokens/s"], 3)}
+    same = (first["kernel"], first["last checksum"]) == (second["kernel"], second["last checksum"])
+    return figures | {"same bits again": same} | ({} if same else {"error": "two exact runs have different bits"})
 
 
 def within(seconds: float, measure: Callable[[], Figures]) -> Figures:
@@ -166,6 +186,7 @@ def main() -> int:
     measures: dict[str, Callable[[], Figures]] = {
         "124M": partial(against_pytorch, machine, arguments.batch),
         "tests": partial(gpu_tests, machine),
+        "exact": partial(exact_runs, machine),
         "1.3B": partial(whole_run, machine, GPT3),
         **{name: partial(whole_run, machine, GPT2, *change) for name, change in SWEEP.items()},
     }

@@ -17,11 +17,15 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="with `-m gpu`: a host device stands in for the GPU")
+
+
 def pytest_configure(config):
-    if config.option.markexpr == "gpu":  # host devices stay the default
+    if config.option.markexpr == "gpu" and not config.option.rehearse:
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
         del os.environ["XLA_FLAGS"]
-        jax.config.update("jax_platforms", "cpu,cuda")
+        jax.config.update("jax_platforms", "cuda,cpu")  # JAX asks the default backend what cuDNN can do
 
 
 @pytest.fixture(scope="session", autouse=True)

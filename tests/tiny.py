@@ -46,7 +46,7 @@ def program(mesh="1x1x1", **settings):
 @cache
 def _program(mesh, settings):
     made = recipe(mesh, **dict(settings))
-    return gpt_program(made, make_mesh(made.layout.mesh, jax.devices()))
+    return gpt_program(made, make_mesh(made.layout.mesh, jax.devices("cpu")))
 
 
 def batch(program, seed=0):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from importlib import metadata
 
 import jax
@@ -100,7 +99,7 @@ def _start(platform: str, host_devices: int) -> list[jax.Device]:
         host.request_devices(host_devices)  # only JAX's own client reaches the other processes
     on_cpu = host.expected_platform(platform) == "cpu" or jax.config.values["jax_platforms"] == "cpu"
     try:
-        with host.long_cpu_timeouts(needed=host_devices > 1) if on_cpu else nullcontext():
+        with host.starting_flags(on_cpu, several_devices=host_devices > 1):
             return jax.devices(None if platform == "auto" else platform)
     except RuntimeError as error:
         if platform in _INSTALL:

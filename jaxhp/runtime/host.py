@@ -41,15 +41,16 @@ def expected_platform(platform: str) -> str:
 
 
 @contextmanager
-def long_cpu_timeouts(needed: bool) -> Iterator[None]:
-    """Adds the timeouts to `XLA_FLAGS` while JAX starts. XLA reads that once, so a later call has no effect.
+def starting_flags(on_cpu: bool, several_devices: bool) -> Iterator[None]:
+    """Sets `XLA_FLAGS` while JAX starts. XLA reads that once, so a later call has no effect.
 
-    Unless they are `needed` for this mesh, they are left out for a JAX that may not know them. The user's flags win.
+    On CPU it adds the timeouts, unless one device can do without and JAX may not know them. The user's flags win.
+    On every platform it drops blanks, which XLA would take for the name of a file, and end the process.
     """
     before = os.environ.get("XLA_FLAGS")
-    if needed or _TIMEOUTS_KNOWN:
-        ours = [f"--{name}={value}" for name, value in _CPU_TIMEOUTS.items() if name not in user_flags()]
-        os.environ["XLA_FLAGS"] = " ".join([*ours, user_text()]).strip()
+    timeouts = _CPU_TIMEOUTS if on_cpu and (several_devices or _TIMEOUTS_KNOWN) else {}
+    ours = [f"--{name}={value}" for name, value in timeouts.items() if name not in user_flags()]
+    os.environ["XLA_FLAGS"] = " ".join([*ours, user_text()]).strip()
     try:
         yield
     finally:

@@ -1,4 +1,4 @@
-"""One real GPU against host devices. Run with `pytest -m gpu`."""
+"""One real GPU against host devices. Run with `pytest -m gpu`, or with no GPU add `--rehearse`."""
 
 import os
 import shutil
@@ -19,15 +19,20 @@ MASKED = LLAMA | {"model__sliding_window": 100, "data__separate_documents": True
 FUSABLE = {"model__layers": 2, "model__width": 128, "model__context": 320, "model__dropout": 0.0}
 
 
+def gpu():
+    """The platform and the kernel that it should use. In a rehearsal they are the host's."""
+    return ("cpu", "blockwise") if jax.default_backend() == "cpu" else ("gpu", "cudnn")
+
+
 def on_gpu(**settings):
-    recipe = tiny.recipe(platform="gpu", **settings)
-    return gpt_program(recipe, make_mesh(recipe.layout.mesh, jax.devices("gpu")))
+    recipe = tiny.recipe(platform=gpu()[0], **settings)
+    return gpt_program(recipe, make_mesh(recipe.layout.mesh, jax.devices()))
 
 
 def train_on(platform, out, text, more, after=0):
     """In a new process, where the GPU is the default device and gives the same bits every time."""
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
-    environment["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true"
+    environment["XLA_FLAGS"] = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
     done = runs.in_new_process(runs.arguments(out, text, f"--platform {platform} {more}"), env=environment)
     assert done.returncode == 0, done.stderr
     assert not after or f"resumed after step {after}" in done.stdout, done.stdout  # and not from an earlier checkpoint
@@ -55,7 +60,7 @@ def test_cudnn_in_half_precision_gives_the_float32_gradients_to_rounding(compute
     eps = float(jnp.finfo(compute).eps)
     np.testing.assert_allclose(loss, expected_loss, rtol=eps)
     tiny.assert_same_gradients(gradients, expected, leaf_tolerance=8 * eps, global_tolerance=eps / 8)
-    assert program.task.kernel.name == "cudnn", program.task.kernel.why
+    assert program.task.kernel.name == gpu()[1], program.task.kernel.why
 
 
 def test_a_run_that_skips_steps_resumes_bit_for_bit(tmp_path, text):
@@ -64,20 +69,23 @@ def test_a_run_that_skips_steps_resumes_bit_for_bit(tmp_path, text):
         "--precision.loss-scale.initial 2^24 --precision.loss-scale.maximum 2^30 "
         "--precision.loss-scale.growth-interval 2"
     )
-    straight = train_on("gpu", tmp_path, text, settings)
+    straight = train_on(gpu()[0], tmp_path, text, settings)
     assert set(runs.column(straight, "skipped")) == {True, False}
     (tmp_path / "checkpoints/12").rename(tmp_path / "expected")
-    assert runs.timeless(train_on("gpu", tmp_path, text, settings, after=7)) == runs.timeless(straight)
+    assert runs.timeless(train_on(gpu()[0], tmp_path, text, settings, after=7)) == runs.timeless(straight)
     runs.assert_same_checkpoint(tmp_path / "checkpoints/12", tmp_path / "expected")
 
 
 def test_an_exact_run_is_replayed_bit_for_bit_in_another_process(tmp_path, text):
     environment = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
-    settings = "--platform gpu --exact --model.dropout 0.1 --precision.compute bfloat16"
+    settings = f"--platform {gpu()[0]} --exact --model.dropout 0.1 --model.attention-dropout 0 --model.context 128"
+    settings += " --precision.compute bfloat16"
+    said = ""
     for words in (runs.arguments(tmp_path, text, settings), ["replay", tmp_path]):
         done = runs.in_new_process(words, env=environment)
         assert done.returncode == 0, done.stdout + done.stderr
-    assert "Comparing bits" in done.stdout
+        said += done.stdout
+    assert "Comparing bits" in said and f"{gpu()[1]} attention" in said, said
 
 
 def test_a_run_moves_from_a_host_mesh_to_the_gpu_and_back(tmp_path, text):
@@ -85,6 +93,6 @@ def test_a_run_moves_from_a_host_mesh_to_the_gpu_and_back(tmp_path, text):
     straight = train_on("cpu", tmp_path, text, f"{settings} --mesh 2x2x2")
     for step in (8, 12):
         shutil.rmtree(tmp_path / f"checkpoints/{step}")
-    assert len(train_on("gpu", tmp_path, text, f"{settings} --stop-after 8", after=4)) == 8
+    assert len(train_on(gpu()[0], tmp_path, text, f"{settings} --stop-after 8", after=4)) == 8
     moved = train_on("cpu", tmp_path, text, f"{settings} --mesh 2x2x2", after=8)
     np.testing.assert_allclose(runs.column(moved, "loss"), runs.column(straight, "loss"), rtol=1e-5)
