@@ -156,9 +156,8 @@ def _kept_by_attention(arch: Architecture, kv_heads: int, kernel: str, size: int
         return size * channels * 2 * (arch.heads + keys) + 4 * MOST_DOCUMENTS * arch.heads
     if kernel != "blockwise" or arch.context > STRIP:
         return size * channels * 2 * (arch.heads + kv_heads)
-    return (
-        size * channels * 4 * arch.heads + (4 + size) * arch.heads * arch.context
-    )  # short sequences keep their scores
+    scores = (4 + size) * arch.heads * arch.context  # which a short sequence keeps
+    return size * channels * 4 * arch.heads + scores
 
 
 def _workspace(arch: Architecture, layout: Layout, size: int, kernel: str) -> int:

@@ -39,7 +39,9 @@ def test_one_flipped_bit_is_found_in_its_step_on_another_mesh_and_nothing_is_wri
     found = jaxhp.replay(tmp_path, 1, config=ONE_DEVICE, **spiking.parts())
     assert (found.ok, found.tolerance, found.mismatch.step, found.mismatch.name) == (False, 0, 10, "checksum")
     assert runs.column(found.lines, "step") == list(range(1, 11))
-    assert "MISMATCH at step 10" in capsys.readouterr().out and contents(tmp_path) == before
+    said = capsys.readouterr().out
+    assert "MISMATCH at step 10" in said and "the likely cause is a faulty chip" in said
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.parametrize(("fault", "step", "name"), [("weights", 9, "loss"), ("gradient", 8, "grad_norm")])

@@ -1,4 +1,4 @@
-"""Tiled attention, the chunked loss and the fused kernels give what the plain forms give."""
+"""Attention in strips, the chunked loss and the fused kernels give what the plain forms give."""
 
 from functools import partial
 
@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxhp.model import blockwise, fused, kernels, logits
+from jaxhp.model import attend as attending
+from jaxhp.model import blockwise, fused, logits
+from jaxhp.model.attend import attend
 from jaxhp.model.mask import Mask
 from jaxhp.model.task import gpt_program
 from jaxhp.spmd import noise
@@ -16,11 +18,12 @@ from tests import compiled, tiny
 
 def both_ways(function, q, k, v, dy):
     y, pullback = jax.vjp(function, q, k, v)
-    return jnp.concatenate([y, *pullback(dy)], 2)
+    return jnp.concatenate([part.ravel() for part in (y, *pullback(dy))])
 
 
 def plain_attention(q, k, v, mask, seeds=None, rate=0):
     """On `[batch, head, position, channel]`, with every pair of a query and a key spelled out."""
+    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
     queries, keys = np.indices((q.shape[2],) * 2)[:, None, None]
     allowed = (keys <= queries) & (keys > queries - (mask.window or 10**6))
     if mask.positions is not None:
@@ -34,23 +37,25 @@ def positions_of(*lengths):
     return np.array([np.concatenate([np.arange(n) for n in row]) for row in lengths], np.int32)
 
 
-DOCUMENTS = positions_of([19, 1, 9], [3, 26])  # some rows see nothing of their first tiles
+DOCUMENTS = positions_of([19, 1, 9], [3, 26])
 
 
 @pytest.mark.parametrize(
-    ("tile", "rate", "mask"),
+    ("strip", "rate", "mask"),
     [
-        *((tile, rate, Mask()) for tile in (8, 32) for rate in (0.0, 0.3)),
+        *((strip, rate, Mask()) for strip in (8, 32) for rate in (0.0, 0.3)),
         (8, 0.3, Mask(DOCUMENTS)),
         (8, 0.0, Mask(window=10)),
         (8, 0.0, Mask(DOCUMENTS, 9)),
         (32, 0.3, Mask(DOCUMENTS, 9)),
     ],
 )
-def test_tiles_and_halves_give_plain_attention_with_the_same_dropout(tile, rate, mask, monkeypatch):
-    monkeypatch.setattr(blockwise, "STRIP", tile)
-    inputs = 2 * np.random.default_rng(0).standard_normal((4, 2, 3, 29, 4), np.float32)
-    seeds = noise.fold(1, np.arange(2 * 3 * 29).reshape(2, 3, 29)) if rate else None
+def test_strips_and_halves_give_plain_attention_with_the_same_dropout(strip, rate, mask, monkeypatch):
+    monkeypatch.setattr(blockwise, "STRIP", strip)
+    monkeypatch.setattr(blockwise, "MOST_BANDS", 2 if mask.positions is None else 16)
+    rng = np.random.default_rng(0)
+    inputs = [2 * rng.standard_normal((2, heads, 29, 4), np.float32) for heads in (4, 2, 2, 4)]  # with grouped keys
+    seeds = noise.fold(1, np.arange(2 * 4 * 29).reshape(2, 4, 29)) if rate else None
     tiled, whole = (
         jax.jit(partial(both_ways, partial(form, mask=mask, seeds=seeds, rate=rate)))(*inputs)
         for form in (blockwise.attend, plain_attention)
@@ -65,15 +70,15 @@ def test_cudnn_is_given_each_documents_length_and_start_as_its_docstring_shows_t
 
 
 def test_a_sequence_with_more_documents_than_cudnn_has_room_for_is_computed_in_blocks(monkeypatch):
-    monkeypatch.setattr(kernels, "MOST_DOCUMENTS", 2)
-    monkeypatch.setattr(fused, "cudnn_packed", lambda q, k, v, mask: jnp.zeros_like(q))
+    monkeypatch.setattr(attending, "MOST_DOCUMENTS", 2)
+    monkeypatch.setattr(fused, "cudnn", lambda q, k, v, **_: jnp.zeros_like(q))
     q = np.random.default_rng(0).standard_normal((1, 29, 2, 8)).astype(np.float16)
-    crowded, roomy = (kernels.attend("cudnn", q, q, q, Mask(DOCUMENTS[row, None]), None, 0) for row in (0, 1))
-    np.testing.assert_array_equal(crowded, kernels.attend("blockwise", q, q, q, Mask(DOCUMENTS[:1]), None, 0))
+    crowded, roomy = (attend("cudnn", q, q, q, Mask(DOCUMENTS[row, None]), None, 0) for row in (0, 1))
+    np.testing.assert_array_equal(crowded, attend("blockwise", q, q, q, Mask(DOCUMENTS[:1]), None, 0))
     assert not roomy.any()
 
 
-def test_tiles_and_chunks_on_a_mesh_match_one_device_without_them(monkeypatch):
+def test_strips_and_chunks_on_a_mesh_match_one_device_without_them(monkeypatch):
     expected_loss, expected = tiny.loss_and_gradients(tiny.program())
     monkeypatch.setattr(blockwise, "STRIP", 6)
     monkeypatch.setattr(logits, "MOST_CHUNK_LOGITS", 200)
@@ -103,67 +108,12 @@ def test_splash_matches_the_blockwise_form_in_the_interpreter(window, separate):
     inputs = [rng.standard_normal((2, 384, heads, 64), np.float32) for heads in (4, 2, 2, 4)]  # with grouped keys
 
     def with_mask(kernel, positions, *inputs):
-        return both_ways(partial(kernel, mask=Mask(positions if separate else None, window)), *inputs)
+        y, pullback = jax.vjp(partial(kernel, mask=Mask(positions if separate else None, window)), *inputs[:3])
+        return jnp.concatenate([y, *pullback(inputs[3])], 2)
 
     mesh, spec = tiny.program("2x1x1").mesh, jax.P("data")
     splash = partial(with_mask, partial(fused.splash, interpret=True))
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         found = jax.jit(jax.shard_map(splash, mesh=mesh, in_specs=spec, out_specs=spec))(positions, *inputs)
-    expected = with_mask(partial(kernels.attend, "blockwise", seeds=None, rate=0), positions, *inputs)
+    expected = with_mask(partial(attend, "blockwise", seeds=None, rate=0), positions, *inputs)
     np.testing.assert_allclose(found, expected, atol=2e-5)
-
-
-@pytest.mark.parametrize(
-    ("platform", "compute", "settings", "name", "why"),
-    [
-        ("cpu", "float16", {}, "blockwise", None),
-        ("tpu", "bfloat16", {}, "splash", None),
-        ("tpu", "bfloat16", {"model__dropout": 0.1}, "blockwise", "dropout"),
-        ("tpu", "bfloat16", {"model__dropout": 0.1, "model__attention_dropout": 0.0}, "splash", None),
-        ("gpu", "bfloat16", {"model__attention_dropout": 0.1}, "blockwise", "attention-dropout 0"),
-        ("gpu", "bfloat16", {"model__heads": 8}, "blockwise", "multiple of 8"),
-        ("tpu", "bfloat16", {"model__context": 100}, "blockwise", "128"),
-        ("gpu", "float32", {}, "blockwise", "float32"),
-        ("gpu", "float16", {}, "blockwise", "cuDNN's kernel is unavailable"),  # tried on a CPU
-    ],
-)
-def test_the_kernel_follows_the_platform_and_says_why_it_is_not_fused(platform, compute, settings, name, why):
-    arch = tiny.recipe(**{"model__dropout": 0.0, "model__context": 128} | settings).architecture
-    kernel = kernels.choose_kernel(arch, compute, platform, jax.devices()[0])
-    assert kernel.name == name
-    if why is None:
-        assert kernel.why == ""
-    else:
-        assert why in kernel.why
-
-
-@pytest.mark.parametrize(
-    ("flags", "name"),
-    [
-        ("--xla_gpu_deterministic_ops=true", "blockwise"),
-        ("--xla_gpu_autotune_level=0 --xla_gpu_exclude_nondeterministic_ops", "blockwise"),
-        ("--xla_gpu_deterministic_ops=1 --xla_gpu_exclude_nondeterministic_ops=false", "blockwise"),
-        ("--xla_gpu_deterministic_ops=true --xla_gpu_deterministic_ops=False", "cudnn"),
-        ("--xla_gpu_deterministic_ops=0", "cudnn"),
-        ("", "cudnn"),
-    ],
-)
-def test_cudnn_is_not_chosen_with_deterministic_operations_though_its_trial_passes(flags, name, monkeypatch):
-    device, arch = jax.devices()[0], tiny.recipe(model__dropout=0.0).architecture
-    monkeypatch.setattr(kernels, "_try_cudnn", lambda *_: None)
-    monkeypatch.setenv("XLA_FLAGS", flags)
-    kernel = kernels.choose_kernel(arch, "float16", "gpu", device)
-    assert kernel.name == name and ("deterministic" in kernel.why) == (name == "blockwise")
-
-
-def test_cudnn_is_chosen_once_its_results_have_been_checked(monkeypatch):
-    """A stand-in for the kernel, which needs a GPU: JAX's portable form of the same function."""
-    portable = partial(jax.nn.dot_product_attention, is_causal=True)
-    for context, options, name in [(8, {}, "cudnn"), (9, {"scale": 1.0}, "blockwise")]:
-
-        def stand_in(*args, options=options, **_):
-            return portable(*(x.astype(jnp.float32) for x in args), **options).astype(args[0].dtype)
-
-        monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-        arch = tiny.recipe(model__dropout=0.0, model__context=context).architecture
-        assert kernels.choose_kernel(arch, "float16", "gpu", jax.devices()[0]).name == name

@@ -59,33 +59,20 @@ def test_one_device_divides_as_two_do(tmp_path):
         assert trained("1x1x1") == trained("2x1x1")
 
 
-@pytest.mark.slow
-def test_an_own_model_with_an_own_optimizer_keeps_its_bits():
-    parts, _ = own.example("own_blocks", dropout=0.1)
-    found = []
-    with own.default_promotion():
-        for mesh in ("1x1x1", "data=2,fsdp=2"):
-            settings = {"exact": True, "batch__micro": 2, "precision__compute": "bfloat16"}
-            program = own.program(parts | {"optimizer": optax.lamb(1e-2)}, mesh, **settings)
-            state = program.place(tiny.state_with(program))
-            for _ in range(3):
-                state, report = program.step(state, own.first_batch(parts, program))
-            found.append(bits((tiny.logical(program, state.params), report)))
-    assert found[0] == found[1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "words",
-    [
-        "--dtypes float16 --layouts data=1 fsdp=6/zero=1/processes=2",
-        "--dtypes float32 --layouts data=1 fsdp=3/zero=3 --model.experts 4 --model.layers 1 --optimizer.kind muon",
-    ],
-    ids=["two processes", "experts and Muon"],
-)
-def test_whole_runs_have_the_same_bits_when_compiled_as_users_compile_them(words):
-    """The other tests switch off the optimizations that fuse a product with a sum."""
-    script = Path(__file__).parents[2] / "scripts/same_bits.py"
-    command = [sys.executable, script, *words.split(), "--steps", "20"]
+def same_bits(words):
+    """Compiled as users compile them: the other tests switch off the optimizations that fuse a product with a sum."""
+    command = [sys.executable, Path(__file__).parents[2] / "scripts/same_bits.py", *words.split()]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"XLA_FLAGS": ""})
-    assert done.returncode == 0 and done.stdout.count("same bits") == 2, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.count("same bits")
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_bits_of_one():
+    assert same_bits("--dtypes float16 --layouts data=1 fsdp=6/zero=1/processes=2 --steps 20") == 2
+
+
+@pytest.mark.slow
+def test_drawn_runs_have_the_same_bits_on_two_layouts():
+    """These six have experts, conversations, Muon, LoRA, a user's models, three other axes and rotary positions."""
+    assert same_bits("--draws 6 --first 2") == 6

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import re
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -20,6 +21,7 @@ pytestmark = [
 MODEL = "--model.layers 4 --model.width 1024 --model.heads 8 --model.context 1024 --model.vocab 8001"
 BATCH = "--batch.micro 16 --batch.accumulation 4 --precision.compute bfloat16"
 LLAMA = "--model.family llama --model.kv-heads 2"
+ARITHMETIC = set("add subtract multiply divide reduce exponential log rsqrt sqrt sine cosine tanh power".split())  # noqa: SIM905
 
 
 @pytest.fixture(scope="module")
@@ -76,6 +78,45 @@ def test_an_exact_step_has_the_estimated_memory_and_leaves_no_sum_to_atomics_or_
     scatters = [one for one in everything if one.operation == "scatter"]
     assert scatters and all("unique_indices=true" in one.attributes for one in scatters)
     assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.15)
+
+
+def arithmetic(module):
+    """For each kernel in the loop over microbatches, the expressions of the floating arrays that it computes."""
+    computations, found = module._computations, Counter()
+
+    def expression(instruction, body):
+        operands = [expression(body[name], body) for name in instruction.operands if name in body]
+        return hash((instruction.operation, instruction.shape, *operands))
+
+    for computation, _ in list(module._scheduled(module._entry, 1))[1:]:
+        for kernel in computation.values():
+            if "custom_call_target" in kernel.attributes:
+                shapes = [computation[name].shape for name in kernel.operands]
+                found[kernel.shape, *shapes, kernel.attributes.partition("backend_config=")[2]] += 1
+            for body in map(computations.get, kernel.called("calls")):
+                floating = [one for one in body.values() if re.match(r"b?f\d", one.shape)]
+                if results := frozenset(expression(one, body) for one in floating if one.operation in ARITHMETIC):
+                    found[results] += 1
+    return found
+
+
+@pytest.mark.parametrize("mesh", ["data=8", "fsdp=8"])
+def test_an_exact_microbatch_has_the_same_kernels_on_one_gpu_and_on_eight(compiled, mesh):
+    """Eight microbatches on one device, or one on each. Only what moves arrays, or sums their digits, may differ."""
+    exact = f"--exact {LLAMA} --model.layers 2 --batch.micro 4"
+    found, one = compiled(f"{exact} --batch.accumulation 8")
+    _, eight = compiled(f"{exact} --batch.accumulation 1 --mesh {mesh}")
+    assert found["attention"] == "cudnn" and arithmetic(one).total() > 100
+    assert arithmetic(eight) == arithmetic(one)
+
+
+def test_exact_moves_little_more_than_the_default_with_cudnn_and_with_its_fallback(compiled):
+    shape = "--model.family llama --model.layers 2 --model.width 2048 --model.heads 16 --model.kv-heads 4"
+    shape += " --model.context 4096 --model.vocab 1024 --batch.micro 4"
+    plans = [compiled(f"{shape} {more}")[0] for more in ("", "--exact", "--exact --parallel.attention blockwise")]
+    default, fused, blockwise = (sum(plan["moved_bytes"].values()) + plan["workspace_moved_bytes"] for plan in plans)
+    assert plans[1]["workspace_moved_bytes"] >= 2 * 4 * 2 * (4 * 16 * 4096**2)  # layers x microbatches x scores
+    assert fused < 1.4 * default and blockwise < 3.76 * default
 
 
 def test_no_product_sees_an_unpadded_vocabulary_or_float32_logits(compiled):

@@ -28,17 +28,27 @@ MASKED |= {"data__separate_documents": True}
         ("cuda", "float16", "2x2x2", {}, CUDNN),
         ("cuda", "bfloat16", "fsdp=2,tensor=2", {"parallel__sequence": True}, CUDNN),
         ("cuda", "bfloat16", "2x2x2", MASKED, CUDNN),
+        ("cuda", "bfloat16", "fsdp=2,tensor=2", MASKED | {"exact": True}, CUDNN),
         ("tpu", "float16", "2x2x2", {}, set()),
         ("tpu", "bfloat16", "fsdp=2,tensor=2", MASKED, SPLASH),
         ("tpu", "bfloat16", "fsdp=2,tensor=4", {"exact": True, "model__layers": 1}, SPLASH),
         ("tpu", "bfloat16", "fsdp=2,pipe=2,tensor=2", {"parallel__recompute": "selective"}, SPLASH),
     ],
-    ids=["cuda-float16", "cuda-bfloat16", "cuda-masked", "tpu-float16", "tpu-masked", "tpu-exact", "tpu-bfloat16"],
+    ids=[
+        "cuda-float16",
+        "cuda-bfloat16",
+        "cuda-masked",
+        "cuda-exact",
+        "tpu-float16",
+        "tpu-masked",
+        "tpu-exact",
+        "tpu-bfloat16",
+    ],
 )
 def test_the_step_lowers(platform, compute, mesh, settings, fused):
     recipe = tiny.recipe(mesh, precision__compute=compute, model__dropout=0.0, model__context=384, **settings)
     recipe = replace(recipe, platform="gpu" if platform == "cuda" else platform)
-    kernel = expected_kernel(recipe.architecture, compute, recipe.platform).name
+    kernel = expected_kernel(recipe.architecture, recipe.layout, compute, recipe.platform).name
     program = abstract_program(recipe, kernel)
     with (
         jax.numpy_dtype_promotion("standard"),  # as Pallas's kernel needs
@@ -52,6 +62,9 @@ def test_the_step_lowers(platform, compute, mesh, settings, fused):
     dtypes = {(a, b) for a_shape, a, b_shape, b in operands if kernel != "splash" or a_shape != b_shape}
     assert dtypes == {(compute.replace("loat", ""),) * 2}, "every product takes half precision"
     assert set(re.findall(r"fmhaSoftmax\w*|splash_mha_(?:fwd|dq|dkv)", text)) == fused
+    if fused == CUDNN:  # XLA crashes on a deterministic call that is not marked as one
+        backward_calls = [line for line in text.splitlines() if "fmhaSoftmaxBackward" in line]
+        assert {r"force_deterministic\22: true" in line for line in backward_calls} == {"exact" in settings}
 
 
 @pytest.mark.slow

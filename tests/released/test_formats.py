@@ -30,6 +30,7 @@ RUNS = {  # and their data
     "format-2/own-model": [],
     "format-2/custom-gpt": ["format-1/prepared"],
     "format-2/exact": ["format-1/prepared"],  # begun on two replicas
+    "format-3/exact": ["format-1/prepared"],  # the same, with a signature and `parallel.attention`
 }
 CODE = {"format-2/own-model": parts.own_model, "format-2/custom-gpt": parts.custom_gpt}
 

@@ -43,10 +43,10 @@ def test_the_step_is_the_same_program_with_its_barriers_and_ordering(lose_the_na
 
 @pytest.mark.parametrize("platform", ["gpu", "tpu"])
 def test_fused_kernels_give_way_to_blockwise_and_say_why(lose_the_name, platform):
-    arch = tiny.recipe(model__dropout=0.0, model__context=128).architecture
-    assert expected_kernel(arch, "bfloat16", platform).name != "blockwise"
+    recipe = tiny.recipe(model__dropout=0.0, model__context=128)
+    assert expected_kernel(recipe.architecture, recipe.layout, "bfloat16", platform).name != "blockwise"
     lose_the_name()
-    kernel = expected_kernel(arch, "bfloat16", platform)
+    kernel = expected_kernel(recipe.architecture, recipe.layout, "bfloat16", platform)
     assert kernel.name == "blockwise" and f"JAX {jax.__version__} lacks" in kernel.why
 
 
