@@ -12,6 +12,7 @@ The values are those of the user's code, bit for bit. `parallel.weights` does th
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -29,6 +30,11 @@ from jaxhp.spmd.jaxprs import Atom, inner_jaxprs, opened, shape_of
 from jaxhp.spmd.products import widened_from
 
 Result = TypeVar("Result")
+
+# These need no shadow, and one would repeat their side effects.
+_NO_GRADIENT = {"stop_gradient", "debug_callback", "debug_print", "io_callback"}
+# These take the dtype that they were traced with, and no other.
+_TYPED = {"bitcast_convert_type", "ffi_call", "swap", "addupdate"}
 
 
 class Origin(IntEnum):
@@ -85,7 +91,7 @@ class _Example:
             results = _bind(equation, *arrays)
         elif name == "jit":
             return self._run(equation.params["jaxpr"], operands)
-        elif name == "stop_gradient":
+        elif name in _NO_GRADIENT:
             results, origin = _bind_narrowed(equation, *arrays), Origin.CONSTANT
         elif origin is Origin.WEIGHTS:
             in_half = has_wide or any(map(_is_half, equation.outvars))
@@ -141,7 +147,10 @@ def _shadowed(equation: core.JaxprEqn, operands: list[Value], stays_wide: bool) 
     without_weights = [lax.stop_gradient(array) if origin is Origin.WEIGHTS else array for array, origin in operands]
     weights_alone = [array if origin is Origin.WEIGHTS else lax.stop_gradient(array) for array, origin in operands]
     results = _bind_narrowed(equation, *without_weights)
-    in_float32 = _in_float32 if _can_widen(equation) else _rescaled
+    floats = [atom for atom in [*equation.invars, *equation.outvars] if _is_float(atom.aval)]
+    # Only then does half precision hold all that the weight's gradient is made from: an example's values and gradients.
+    half = _dtype(floats[0]) if not stays_wide and all(map(_is_half, floats)) else None
+    in_float32 = partial(_in_float32, half) if _can_widen(equation) else _rescaled
     # With the checkpoint, the backward pass keeps an example's operands in half precision.
     shadows = jax.checkpoint(partial(in_float32, equation), prevent_cse=False)(*weights_alone)
     return [
@@ -150,10 +159,10 @@ def _shadowed(equation: core.JaxprEqn, operands: list[Value], stays_wide: bool) 
     ]
 
 
-def _in_float32(equation: core.JaxprEqn, *arrays: Array) -> list[Array]:
+def _in_float32(half: np.dtype | None, equation: core.JaxprEqn, *arrays: Array) -> list[Array]:
     params = equation.params.items()
     wide = equation.replace(params={name: FLOAT32 if _names_half(value) else value for name, value in params})
-    with widened_from(next(_dtype(atom) for atom in [*equation.invars, *equation.outvars] if _is_half(atom))):
+    with nullcontext() if half is None else widened_from(half):
         return _bind(wide, *map(_widened, arrays))
 
 
@@ -198,7 +207,7 @@ def _bind_narrowed(equation: core.JaxprEqn, *arrays: Array) -> list[Array]:
 
 def _can_widen(equation: core.JaxprEqn) -> bool:
     """Whether the operation takes float32 wherever it takes half precision."""
-    return not inner_jaxprs(equation) and equation.primitive.name not in ("bitcast_convert_type", "ffi_call")
+    return not inner_jaxprs(equation) and equation.primitive.name not in _TYPED
 
 
 def _unstacked(outer: Sequence[Atom], inner: Sequence[Atom]) -> int:
@@ -217,8 +226,9 @@ def _is_half(atom: Atom) -> bool:
     return _dtype(atom) in HALF
 
 
-def _is_float(array: Array) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.floating)
+def _is_float(array: Any) -> bool:
+    """Real or complex."""
+    return jnp.issubdtype(array.dtype, jnp.inexact)
 
 
 def _names_half(parameter: object) -> bool:

@@ -15,6 +15,8 @@ from jaxhp.config.layout import parse_mesh
 from jaxhp.config.recipe import resolve
 from jaxhp.modules.wide_gradients import with_wide_gradients
 from jaxhp.planning.plan import abstract_program
+from jaxhp.spmd.products import product_rules
+from jaxhp.spmd.rewrite import rewritten
 from jaxhp.training.own import OwnParts
 from tests import own, tiny
 from tests.own import as_users_have_it  # noqa: F401
@@ -39,6 +41,10 @@ USES = {
     "a first token": lambda x, w: jnp.concatenate([w[:1], x]),
     "a row that is set": lambda x, w: x.at[0].set(w[0]),
     "arithmetic on the weight": lambda x, w: x @ (w @ w.T / 4 + jnp.tanh(w)),
+    "a product of weights, as in LoRA": lambda x, w: x @ (w[:, :2] @ w[:2]),
+    "a product that returns float32": lambda x, w: jnp.dot(x, w, preferred_element_type=jnp.float32) * 32,
+    "a product with a float32 operand": lambda x, w: jnp.einsum("ij,jk", x.astype(jnp.float32) * 2**17, w) / 2**12,
+    "a convolution by FFT": lambda x, w: jnp.fft.ifft(jnp.fft.fft(x) * jnp.fft.fft(w[0])).real,
     "a function of the weight with its own gradient": lambda x, w: x @ jax.nn.relu(w),
     "a kernel with its own gradient": fused,
     "a checkpoint": jax.checkpoint(lambda x, w: x @ w),
@@ -62,7 +68,8 @@ def test_a_sum_over_examples_that_float16_cannot_hold_is_right_and_no_value_chan
             ys = jax.vmap(wrap(one), (None, 0, 0))({"w": w}, jnp.arange(EXAMPLES), xs)
             return 4096 * ys.astype(jnp.float32).sum(), ys
 
-        (_, ys), gradient = jax.jit(jax.value_and_grad(loss, has_aux=True))(w.astype(np.float32))
+        as_in_a_step = rewritten(jax.value_and_grad(loss, has_aux=True), product_rules("gpu"))
+        (_, ys), gradient = jax.jit(as_in_a_step)(w.astype(np.float32))
         return ys, gradient
 
     plain_values, plain_gradient = loss_and_gradient(jnp.float16)
@@ -70,6 +77,19 @@ def test_a_sum_over_examples_that_float16_cannot_hold_is_right_and_no_value_chan
     assert not np.isfinite(plain_gradient).all()
     np.testing.assert_allclose(gradient, loss_and_gradient(jnp.float32)[1], rtol=3e-3)
     np.testing.assert_array_equal(values, plain_values)
+
+
+def test_a_callback_sees_a_weight_once():
+    seen = []
+
+    def one(weights, seed, x):
+        jax.debug.callback(seen.append, w := weights["w"].astype(jnp.float16))
+        return (x * w).astype(jnp.float32)
+
+    batched = jax.vmap(with_wide_gradients(one), (None, 0, 0))
+    gradient = jax.grad(lambda w: batched({"w": w}, jnp.arange(3), jnp.ones(3, jnp.float16)).sum())(2.0)
+    jax.effects_barrier()
+    assert (seen, gradient) == ([2], 3)
 
 
 class Block(nnx.Module):
