@@ -164,8 +164,8 @@ def _backward(rate: float, window: int | None, saved: Any, dy: Array) -> Any:
     def visit(sums: tuple[Array, Array, Array], strip: _Strip) -> tuple[Array, Array, Array]:
         (own, d_own), (dq, dk, dv) = barrier((tuple(strip.queries(x, k.shape[1]) for x in (q, dy)), sums))
         probs = strip.probabilities(own, k, rows)
-        d_probs = strip.dropped(product("bhqc,bhkc->bhqk", d_own, strip.keys(v), v.dtype), rate, rows)
-        d_scores = probs.astype(jnp.float32) * (d_probs.astype(jnp.float32) - strip.queries(common, k.shape[1]))
+        d_probs = strip.dropped(product("bhqc,bhkc->bhqk", d_own, strip.keys(v), jnp.float32), rate, rows)
+        d_scores = probs.astype(jnp.float32) * (d_probs - strip.queries(common, k.shape[1]))
         d_scores, dropped = (d_scores * q.shape[-1] ** -0.5).astype(q.dtype), strip.dropped(probs, rate, rows)
         return (
             strip.with_queries(dq, product("bhqk,bhkc->bhqc", d_scores, strip.keys(k), q.dtype)),

@@ -48,14 +48,14 @@ class ExactSum:
         bits = lax.bitcast_convert_type(terms.astype(jnp.float32), jnp.int32)
         exponent = (bits >> _FRACTION_BITS) & 255
         significand = jnp.where(exponent > 0, bits & (2**_FRACTION_BITS - 1) | 2**_FRACTION_BITS, 0)
-        last_place = exponent - 1
+        last_place, sign = exponent - 1, bits >> 31 | 1  # a comparison's result would be stored between kernels
         top = jnp.where(exponent < 255, _quotient(last_place + _FRACTION_BITS, self.width), _NOT_FINITE)
         raised = self._raised(jnp.maximum(self.top, _reduced(jnp.max, top).astype(jnp.uint8)))
 
         digits = []
         for total, number in zip(raised.digits, raised._bin_numbers(), strict=True):
             digit = _shifted(significand, last_place - number[None] * self.width) & (2**self.width - 1)
-            digits.append(total + _reduced(jnp.sum, jnp.where(bits < 0, -digit, digit)))
+            digits.append(total + _reduced(jnp.sum, digit * sign))
         return replace(raised, digits=tuple(digits))
 
     def summed_over(self, axes: c.Axes) -> "ExactSum":

@@ -63,6 +63,14 @@ def test_strips_and_halves_give_plain_attention_with_the_same_dropout(strip, rat
     np.testing.assert_allclose(tiled, whole, atol=3e-5)
 
 
+def test_strips_do_not_overflow_float16_where_only_the_probabilities_gradient_would():
+    q, k, v, dy = np.random.default_rng(0).standard_normal((4, 1, 1, 300, 64), np.float32)
+    inputs = [x.astype(np.float16) for x in (q, k, 4 * v, 1024 * dy)]
+    found = jax.jit(partial(both_ways, partial(blockwise.attend, mask=Mask(), seeds=None, rate=0)))(*inputs)
+    expected = jax.jit(partial(both_ways, partial(plain_attention, mask=Mask())))(*map(np.float32, inputs))
+    assert np.linalg.norm(np.float32(found) - expected) < np.finfo(np.float16).eps * np.linalg.norm(expected)
+
+
 def test_cudnn_is_given_each_documents_length_and_start_as_its_docstring_shows_them(monkeypatch):
     monkeypatch.setattr(fused, "MOST_DOCUMENTS", 3)
     lengths, starts = fused.segments(DOCUMENTS)
