@@ -16,7 +16,7 @@ import jaxhp
 from jaxhp.config.architecture import divisors
 from jaxhp.config.families import FAMILIES
 from jaxhp.config.flat import Flat
-from jaxhp.data.tokenizer import load_tokenizer
+from jaxhp.data.tokenizer import ByteTokenizer
 from jaxhp.step.evaluate import evaluate
 from jaxhp.terminal import muted
 from jaxhp.training.own import OwnParts
@@ -66,7 +66,7 @@ def write_data(folder: Path) -> None:
             turns = [{"role": "user", "content": str(number)}, {"role": "assistant", "content": str(number**2 % 991)}]
             print(json.dumps({"messages": turns}), file=file)
     (folder / "tokenizer").mkdir()
-    load_tokenizer("bytes").save(folder / "tokenizer")
+    ByteTokenizer().save(folder / "tokenizer")
     (folder / "tokenizer/chat_template.jinja").write_text(TEMPLATE)
 
 

@@ -29,7 +29,7 @@ def step(state, batch):
     params = state.params | {TALLY: state.params[TALLY].at[0, 0].set(tally)}
     one = jnp.float32(1)
     report = Report(Measured(tally, {}, Statistics({}, {})), one, one, one, jnp.bool_(False), jnp.zeros(0, bool))
-    return state._replace(params=params, step=state.step + 1), report
+    return state._replace(params=params, step=state.step + 1), report._replace(checksum=tally.astype(jnp.uint32))
 
 
 def evaluate(params, frozen, batch, first):

@@ -14,7 +14,7 @@ from jaxhp.data.read_ahead import read_ahead
 from jaxhp.errors import InputError, RunError
 from jaxhp.pretrained.model_source import ModelSource, find_model
 from jaxhp.runtime import cluster
-from jaxhp.runtime.devices import device_name, find_devices
+from jaxhp.runtime.devices import find_devices
 from jaxhp.step.program import Program
 from jaxhp.storage.checkpoints import Checkpointer
 from jaxhp.storage.manifest import Manifest, unless_damaged
@@ -26,7 +26,7 @@ from jaxhp.training.metrics import Pace, metrics_line
 from jaxhp.training.own import OwnParts
 from jaxhp.training.setup import Job, set_up
 from jaxhp.training.signature import signature
-from jaxhp.training.start import Start, find_start
+from jaxhp.training.start import Start, find_start, other_build
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ class Stretch:
         """Of other bits in an exact run. Call it once `lines` is closed, as it needs the devices' memory."""
         if not self.recorded or not self.recorded.signature:
             return (
-                "The run recorded no test steps, so a faulty chip cannot be told from another layout, processor or "
-                "version of jaxhp. Compare with --tolerance."
+                "No checkpoint has recorded the run's test steps yet, so a faulty chip cannot be told from another "
+                "layout or processor. Compare with --tolerance."
             )
         if signature(self.job, self.program) != self.recorded.signature:
             mesh = self.recorded.settings["mesh"]
@@ -124,10 +124,10 @@ class Recomputer:
         why_not_exact = None
         if not all("checksum" in line for line in recorded) or not job.recipe.layout.exact:
             why_not_exact = "the run was not exact there"
-        elif difference := other_bits(settings, job.recipe.in_force()):
+        elif difference := other_bits(settings, job.recipe.in_force(), job.recipe.platform):
             why_not_exact = f"the replay changes {difference}"
-        elif manifest and manifest.device not in (None, device_name(job.mesh.devices.flat[0])):
-            why_not_exact = f"the run had {manifest.device}"
+        elif manifest and manifest.settings.get("exact") and (build := other_build(manifest, job)):
+            why_not_exact = f"the run had {build}"
         return Stretch(job, program, start, why_not_exact, manifest)
 
     def _in_force_between(self, begin: int, end: int) -> tuple[Flat, Manifest | None]:

@@ -46,18 +46,18 @@ def require_few_terms(layout: Layout) -> None:
         )
 
 
-def other_bits(stored: Flat, in_force: Flat) -> str | None:
+def other_bits(stored: Flat, in_force: Flat, platform: str) -> str | None:
     """Names a difference by which the two would give other bits, even under `exact`."""
     old, new = (replace(parse_mesh(settings["mesh"]), data=1, fsdp=1).sizes for settings in (stored, in_force))
     found = {f"the mesh's {axis} axis": f"{old[axis]} -> {new[axis]}" for axis in old if old[axis] != new[axis]}
     found |= {key: change for key, change in changes(stored, in_force).items() if RULES[key].get("decides_bits")}
-    if "parallel.attention" not in stored:  # the run has tried no kernel yet, as it had other devices
+    if platform == "gpu" and "parallel.attention" not in stored:  # this is the run's first trial of cuDNN
         found.pop("parallel.attention", None)
     return next((f"{what} ({change})" for what, change in found.items()), None)
 
 
-def refuse_other_bits(stored: Flat, in_force: Flat) -> None:
-    if stored.get("exact") and in_force["exact"] and (difference := other_bits(stored, in_force)):
+def refuse_other_bits(stored: Flat, in_force: Flat, platform: str) -> None:
+    if stored.get("exact") and in_force["exact"] and (difference := other_bits(stored, in_force, platform)):
         raise InputError(
             f"the run in --out is exact, and a change of {difference} would change its bits. Leave that as it was, or "
             "go on to within rounding with --no-exact."

@@ -45,7 +45,7 @@ def cudnn(q: Array, k: Array, v: Array, mask: Mask, deterministic: bool) -> Arra
     whole, part = whole.with_repeated_keys(), whole.part()
     k, v = (jnp.repeat(x, whole.key_heads // x.shape[2], 2) for x in (k, v))
     kernel = partial(_packed if packed else _causal, mask.window)
-    given = () if mask.positions is None else segments(mask.positions)
+    given: tuple[Array, ...] = () if mask.positions is None else segments(mask.positions)
 
     def call(inputs: tuple[Array, ...]) -> Array:
         return locally(kernel, *inputs[:3], given=inputs[3:], lowering=_marked if deterministic else nullcontext)

@@ -19,7 +19,7 @@ from jax.sharding import AxisType, Mesh
 from jaxhp.errors import first_line
 from jaxhp.model.attend import attend
 from jaxhp.model.mask import Mask
-from jaxhp.runtime.flags import compiler_options
+from jaxhp.runtime.flags import compiler_options, user_text
 
 REPEATS = 8  # of a deterministic kernel, whose bits must be the same each time
 SECONDS = 300  # for a trial in a process of its own
@@ -47,6 +47,7 @@ def _in_new_process(trial: Trial, device: jax.Device) -> str | None:
         "JAX_PLATFORMS": "cuda" if device.platform == "gpu" else device.platform,
         "JAX_CUDA_VISIBLE_DEVICES": str(device.local_hardware_id),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "XLA_FLAGS": user_text().strip(),  # a blank would end the process
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     try:

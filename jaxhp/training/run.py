@@ -150,16 +150,11 @@ def _train_in(
         from jaxhp.training.loop import Loop
         from jaxhp.training.rollback import rolled_back, what_is_kept
         from jaxhp.training.saver import Saver
-        from jaxhp.training.signature import checked, signature
-        from jaxhp.training.start import find_start
+        from jaxhp.training.signature import checked_start
         from jaxhp.training.summary import announce
 
         config, checkpointer = job.recipe.config, Checkpointer(program)
-        if config.exact and max(directory.steps(), default=0) < job.last_step:
-            job = replace(job, signature=signature(job, program))
-        start = find_start(job, program, checkpointer)
-        if job.signature and start.step:
-            start = checked(start, directory.manifest(start.step), job)
+        job, start = checked_start(job, program, checkpointer)
         job = replace(job, corpus=start.corpus)
         if job.source:
             job.source.release()

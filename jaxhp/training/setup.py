@@ -75,7 +75,7 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
     own_device = jax.local_devices(backend=devices[0].platform)[0]
     recipe = merged.recipe(mesh_shape, own_device, tokenizer.vocab if tokenizer else None)
     if resumed and stored is None:
-        refuse_other_bits(resumed.settings, recipe.in_force())
+        refuse_other_bits(resumed.settings, recipe.in_force(), recipe.platform)
     if own.data is None:
         context, vocab = recipe.architecture.context, recipe.architecture.vocab
         corpus = open_corpus(recipe.config.data, tokenizer, context, vocab, resumed.data if resumed else None)

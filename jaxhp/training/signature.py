@@ -15,10 +15,11 @@ from jaxhp.config import resume
 from jaxhp.errors import RunError
 from jaxhp.runtime import cluster
 from jaxhp.step.program import Program
+from jaxhp.storage.checkpoints import Checkpointer
 from jaxhp.storage.manifest import Manifest
 from jaxhp.terminal import say, warn
 from jaxhp.training.setup import Job
-from jaxhp.training.start import Start, computes_otherwise
+from jaxhp.training.start import Start, agreed_manifest, computes_otherwise, find_start, other_build
 
 STEPS = 2  # the first may have a rate of 0, and gives half of LoRA's factors no gradient
 
@@ -37,16 +38,34 @@ def signature(job: Job, program: Program) -> str:
     return "".join(f"{int(part):08x}" for part in parts)
 
 
-def checked(start: Start, manifest: Manifest, job: Job) -> Start:
+def checked_start(job: Job, program: Program, checkpointer: Checkpointer) -> tuple[Job, Start]:
+    """As `find_start`. An exact run that has steps left gets its signature, and must pass the check."""
+    if not job.recipe.config.exact:
+        return job, find_start(job, program, checkpointer)
+    if job.directory and all(cluster.exchange(max(job.directory.steps(), default=0) >= job.last_step)):
+        start = find_start(job, program, checkpointer)
+        if start.step >= job.last_step:
+            return job, start
+        del start  # the last checkpoint is damaged, and the devices may have no room for two states
+    signed = replace(job, signature=signature(job, program))
+    start = find_start(signed, program, checkpointer)
+    if job.directory and start.step:
+        start = _checked(start, agreed_manifest(job.directory, start.step), signed)
+    return signed, start
+
+
+def _checked(start: Start, manifest: Manifest, job: Job) -> Start:
     """Stops an exact run that would go on from `manifest` with other bits, because it has other replicas."""
-    if not manifest.settings.get("exact") or not job.signature:
+    if not manifest.settings.get("exact"):
         return start
     changes = resume.changes(manifest.settings, job.recipe.in_force())
     layout = ", ".join(f"{key} {changes[key]}" for key in ("mesh", "parallel.zero") if key in changes)
-    if not manifest.signature or computes_otherwise(manifest, job):
+    if build := other_build(manifest, job):
+        warn(f"the run had {build}, so it may have other bits here, and cannot be checked. It is exact from here.")
+        return start
+    if computes_otherwise(manifest, job):
         if layout:
-            why = "settings or devices have changed too" if manifest.signature else "checkpoint has no test steps"
-            warn(f"the run's {why}, so its bits on these replicas cannot be checked. It is exact from here.")
+            warn("other settings change too, so the run's bits on this mesh cannot be checked. It is exact from here.")
         return start
     if manifest.signature == job.signature:
         if layout:

@@ -40,7 +40,7 @@ def find_start(job: Job, program: Program, checkpointer: Checkpointer, steps: Se
         for step in reversed(steps):
             path = job.directory.checkpoint(step)
             try:
-                start = _resume(path, _agreed_manifest(job.directory, step), job, checkpointer)
+                start = _resume(path, agreed_manifest(job.directory, step), job, checkpointer)
                 return replace(start, set_aside={newer: "damaged" for newer in steps if newer > step})
             except DamagedError as error:
                 warn(f"{path} is damaged: {error}.")
@@ -52,7 +52,7 @@ def find_start(job: Job, program: Program, checkpointer: Checkpointer, steps: Se
     return Start(program.first_state(*load_weights(job.source, program) if job.source else ()), job.corpus)
 
 
-def _agreed_manifest(directory: RunDirectory, step: int) -> Manifest:
+def agreed_manifest(directory: RunDirectory, step: int) -> Manifest:
     """Raises DamagedError only if it is so on two readings, and for every process."""
     manifest, damage = None, None
     for _ in range(2):
@@ -104,8 +104,16 @@ def _resume(path: AnyPath, manifest: Manifest, job: Job, checkpointer: Checkpoin
 def computes_otherwise(manifest: Manifest, job: Job) -> bool:
     """Whether a replay could not tell the steps after the checkpoint from those before by their settings."""
     changed = resume.changes(manifest.settings, job.recipe.in_force())
-    other_device = job.recipe.layout.exact and manifest.device != device_name(job.mesh.devices.flat[0])
-    return other_device or any(key == "exact" or key.startswith(("optimizer.", "precision.")) for key in changed)
+    if job.recipe.layout.exact and other_build(manifest, job):
+        return True
+    return any(key == "exact" or key.startswith(("optimizer.", "precision.")) for key in changed)
+
+
+def other_build(manifest: Manifest, job: Job) -> str | None:
+    """What, besides the settings, would give an exact run other bits here than it had."""
+    if not manifest.signature:
+        return "an older release of jaxhp"
+    return manifest.device if manifest.device != device_name(job.mesh.devices.flat[0]) else None
 
 
 def _fork(path: AnyPath, parent: Manifest, job: Job, program: Program, checkpointer: Checkpointer) -> Start:

@@ -19,6 +19,11 @@ MASKED = LLAMA | {"model__sliding_window": 100, "data__separate_documents": True
 FUSABLE = {"model__layers": 2, "model__width": 128, "model__context": 320, "model__dropout": 0.0}
 
 
+@pytest.fixture(autouse=True)
+def has_a_gpu(request):
+    assert request.config.option.rehearse or jax.default_backend() == "gpu", "JAX finds no GPU: add --rehearse"
+
+
 def gpu():
     """The platform and the kernel that it should use. In a rehearsal they are the host's."""
     return ("cpu", "blockwise") if jax.default_backend() == "cpu" else ("gpu", "cudnn")
@@ -39,7 +44,7 @@ def train_on(platform, out, text, more, after=0):
     return runs.metrics(out)
 
 
-@pytest.mark.parametrize("model", [{"model__context": 320}, LLAMA | {"model__experts": 4}], ids=["tiles", "experts"])
+@pytest.mark.parametrize("model", [{"model__context": 320}, LLAMA | {"model__experts": 4}], ids=["strips", "experts"])
 def test_float32_with_dropout_gives_the_gradients_of_a_host_mesh(model):
     expected_loss, expected = tiny.loss_and_gradients(tiny.program("2x2x2", **model))
     loss, gradients = tiny.loss_and_gradients(on_gpu(**model))

@@ -113,7 +113,8 @@ def test_a_deterministic_trial_cannot_take_the_run_down(monkeypatch, code, probl
     assert problem in found if problem else found is None
 
 
-def test_the_trials_own_process_gives_its_verdict():
+def test_the_trials_own_process_gives_its_verdict(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", " ")
     assert "cuDNN" in trial.problem_with(TRIAL, jax.devices()[0])  # JAX's words for a machine without it
 
 
@@ -133,9 +134,11 @@ def test_an_exact_run_keeps_the_kernel_of_its_first_trial(monkeypatch, first, ke
     assert stored["parallel.attention"] == kept
     assert start(inherit(stored, {"mesh": "2x1x1"}), None)["parallel.attention"] == kept
     from_a_cpu = {key: value for key, value in stored.items() if key != "parallel.attention"}
-    refuse_other_bits(from_a_cpu, stored)
-    with pytest.raises(jaxhp.InputError, match=r"parallel\.attention"):
-        refuse_other_bits(stored, stored | {"parallel.attention": "blockwise" if kept == "cudnn" else "cudnn"})
+    refuse_other_bits(from_a_cpu, stored, "gpu")
+    other = stored | {"parallel.attention": "blockwise" if kept == "cudnn" else "cudnn"}
+    for had, platform in [(stored, "gpu"), (from_a_cpu, "tpu")]:
+        with pytest.raises(jaxhp.InputError, match=r"parallel\.attention"):
+            refuse_other_bits(had, other, platform)
     if kept == "cudnn":
         with pytest.raises(jaxhp.RunError, match=r"unavailable here: it crashed.*--no-exact"):
             start(inherit(stored, {}), "it crashed")

@@ -16,6 +16,7 @@ import jaxhp
 from jaxhp.cli import main
 from jaxhp.model.lora import declare
 from jaxhp.storage.manifest import FORMAT_VERSION
+from jaxhp.storage.run_directory import RunDirectory
 from tests import own, runs, tiny
 from tests.released import parts
 
@@ -48,8 +49,9 @@ def test_every_format_has_a_run():
 def test_a_run_resumes_with_the_recorded_metrics(tmp_path, name):
     run = shutil.copytree(HERE / name, tmp_path / "run")
     data = {"data": {"train": [HERE / path for path in RUNS[name]]}} if RUNS[name] else {}
+    mesh = "2x1x1" if name == "format-3/exact" else "1x1x1"  # other replicas would need this processor's bits
     with own.default_promotion() if name in CODE else nullcontext():
-        jaxhp.train(jaxhp.Config(out=run, mesh="1x1x1", **data), **CODE.get(name, dict)())
+        jaxhp.train(jaxhp.Config(out=run, mesh=mesh, **data), **CODE.get(name, dict)())
     found, expected = runs.metrics(run), json.loads((HERE / f"{name}.unbroken.json").read_text())
     assert len(found) == len(expected)
     for line, recorded in zip(found, expected, strict=True):
@@ -85,3 +87,12 @@ def test_each_family_names_its_parameters_as_checkpoints_do(family, names):
     experts = {"model__experts": 4} if any("router" in name for name in names) else {}
     recipe = tiny.recipe(model__family=family, model__layers=1, model__tie_embeddings=False, **experts)
     assert sorted(declare(recipe)) == names
+
+
+def test_an_older_releases_exact_steps_are_not_held_to_this_ones_bits(tmp_path, capsys):
+    run, data = shutil.copytree(HERE / "format-2/exact", tmp_path / "run"), {"train": [HERE / "format-1/prepared"]}
+    jaxhp.train(jaxhp.Config(out=run, data=data, checkpoint={"keep": 0}))
+    assert "the run had an older release of jaxhp" in capsys.readouterr().err
+    assert RunDirectory(run).newest_manifest().changed_after == 3
+    before, after = jaxhp.replay(run, 1, 3), jaxhp.replay(run, 4)
+    assert before.ok and before.tolerance > 0 and after.ok and after.tolerance == 0

@@ -64,3 +64,10 @@ def test_a_new_rate_on_other_replicas_cannot_be_checked_and_says_so(run, capsys)
 def test_replay_does_not_blame_a_chip_for_a_layout(run, capsys):
     assert not jaxhp.replay(run, config=jaxhp.Config(mesh="3x1x1"), **spiking.parts() | {"loss": planted})
     assert "no sign of a faulty chip. Look to the mesh (the run had 2x1x1)" in capsys.readouterr().out
+
+
+def test_a_finished_run_whose_last_checkpoint_is_damaged_is_checked_too(run):
+    go_on(run)
+    shutil.rmtree(run / "checkpoints/6/params")
+    with pytest.raises(jaxhp.RunError, match="other bits than it recorded"):
+        go_on(run, planted, mesh="3x1x1")
