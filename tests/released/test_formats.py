@@ -94,5 +94,5 @@ def test_an_older_releases_exact_steps_are_not_held_to_this_ones_bits(tmp_path, 
     jaxhp.train(jaxhp.Config(out=run, data=data, checkpoint={"keep": 0}))
     assert "the run had an older release of jaxhp" in capsys.readouterr().err
     assert RunDirectory(run).newest_manifest().changed_after == 3
-    before, after = jaxhp.replay(run, 1, 3), jaxhp.replay(run, 4)
+    before, after = jaxhp.replay(run, 1, 3, config=jaxhp.Config(data=data)), jaxhp.replay(run, 4)
     assert before.ok and before.tolerance > 0 and after.ok and after.tolerance == 0
