@@ -11,7 +11,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxhp.errors import InputError, nearest
-from jaxhp.precision.recognition import recognize, takes_dtype
+from jaxhp.precision.recognition import loose_vectors, recognize, takes_dtype
 from jaxhp.precision.tree import Layer, Node, is_flax, own_parameters, walk
 
 FLOAT32 = np.dtype("float32")
@@ -106,7 +106,7 @@ def node_rules(
     if level not in ("O1", "O2"):
         raise InputError(f"level is {level!r}, but must be 'O1' (cast at use) or 'O2' (hold half precision).")
     kept, released = _selectors(keep_fp32, nodes), _selectors(allow_half, nodes)
-    recognized = recognize(nodes)
+    recognized, vectors = recognize(nodes), loose_vectors(nodes)
     protections = [_protection(node) or recognized.get(id(node.value)) for node in nodes]
     protected = [node for node, protection in zip(nodes, protections, strict=True) if protection]
     for selector in released:
@@ -130,6 +130,8 @@ def node_rules(
             rules[id(node.value)] = Rule(FLOAT32, FLOAT32, protection)
         elif protection:
             rules.setdefault(id(node.value), Rule(default.stored, compute, f"allow-half {_show(releaser)}"))
+        elif id(node.value) in vectors:  # if its module's call runs in float32, it finds them unrounded
+            rules.setdefault(id(node.value), Rule(FLOAT32, compute, "a vector beside layers"))
         else:
             rules.setdefault(id(node.value), default)
     return rules

@@ -28,6 +28,12 @@ def recognize(nodes: list[Node]) -> dict[int, str]:
     return reasons | {id(parameter): reason for key, reason in reasons.items() for parameter in own[key].values()}
 
 
+def loose_vectors(nodes: list[Node]) -> set[int]:
+    """The parameters of hand-written layers that have no matrix of their own, by `id`. Such as a mean to subtract."""
+    own = [(node, own_parameters(node.value)) for node in nodes if node.is_layer]
+    return {id(vector) for node, vectors in own if _elementwise(node, vectors) for vector in vectors.values()}
+
+
 def has_dtype(module: object) -> bool:
     """Whether `module` has a floating `dtype` to set. Flax's layers, and those written like them, cast to it."""
     if isinstance(module, nnx.bridge.ToNNX) or isinstance(getattr(type(module), "dtype", None), property):

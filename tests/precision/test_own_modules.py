@@ -195,6 +195,18 @@ def test_an_input_keeps_its_dtype_until_a_product_takes_it(readings, prepare, dt
     assert_near(forward(jaxhp.decorate(make(), dtype=dtype), readings), forward(make(), readings), 1e-2)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_mean_that_is_a_parameter_beside_a_layer_is_not_rounded(dtype):
+    class Regressor(nnx.Module):
+        def __init__(self):
+            self.mean, self.linear = nnx.Param(jnp.float32(101325)), nnx.Linear(WIDTH, 2, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.linear(x - self.mean[...])
+
+    assert_near(forward(jaxhp.decorate(Regressor(), dtype=dtype), 101325 + X), forward(Regressor(), 101325 + X), 1e-2)
+
+
 def test_an_input_that_goes_straight_to_a_product_is_rounded_for_it():
     model = own_matrix(lambda m, x: x + nnx.relu(x.reshape(-1, WIDTH)).reshape(x.shape) @ m.w[...])
     assert products(jaxhp.decorate(model)) == ["float16"]
