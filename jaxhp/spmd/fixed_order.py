@@ -12,11 +12,13 @@ from jax.extend import core
 
 from jaxhp.spmd import collectives as c
 from jaxhp.spmd.jaxprs import shape_of
+from jaxhp.spmd.opaque import sealed
 from jaxhp.spmd.rewrite import Rule
 
 
 def rules_for(platform: str) -> dict[str, Rule]:
     across_devices: dict[str, Rule] = dict.fromkeys(("psum", "psum_invariant", "reduce_scatter"), _sum_by_device)
+    across_devices |= dict.fromkeys(("all_gather", "all_gather_invariant"), _in_rows)
     return across_devices | ({"scatter-add": _sum_by_index} if platform == "gpu" else {})
 
 
@@ -40,6 +42,11 @@ def _rounded_alone(equation: core.JaxprEqn) -> Callable[..., list[Array]] | None
         equation.primitive.name == "div" and shape_of(equation.invars[1]) == shape_of(equation.outvars[0]) != ()
     )
     return product if _has_floats(equation) and not is_true_quotient else None
+
+
+def _in_rows(equation: core.JaxprEqn) -> Callable[..., list[Array]]:
+    """A gathered weight then lies in memory as one that ZeRO never split, and so meets the same kernels."""
+    return lambda shard: [sealed(equation.primitive.bind(shard, **equation.params))]
 
 
 def _sum_by_device(equation: core.JaxprEqn) -> Callable[..., list[Array]] | None:

@@ -55,6 +55,14 @@ def apart(tree: Any) -> Any:
     return jax.tree.map(jax.lax.optimization_barrier, tree)
 
 
+def sealed(tree: Any) -> Any:
+    """`apart`, through which not even the order of dimensions in memory passes.
+
+    A collective can leave an array transposed there, and a sum over it then takes its terms in another order.
+    """
+    return jax.tree.map(lambda leaf: apart(leaf.ravel()).reshape(leaf.shape), tree)
+
+
 def call_opaque(function: Callable[..., Any], like: Any, *inputs: Any, lowering: Lowering = nullcontext) -> Any:
     """`function(*inputs)`, whose results are taken on trust to vary as `like` does: a type, or one for each result."""
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxhp.spmd.opaque import apart, barrier, call_opaque
+from jaxhp.spmd.opaque import apart, barrier, call_opaque, sealed
 
 Tree = TypeVar("Tree")
 Turn = Callable[[Tree, Any], tuple[Tree, Any]]  # a loop's body, as for `lax.scan`
@@ -109,7 +109,7 @@ class Isolating(Order):
         return super().done(apart(results))
 
     def next_gradients(self, gradients: Tree) -> Tree:
-        return self.next(apart(gradients))  # adding them to their sums may send them to other devices
+        return self.next(sealed(gradients))  # adding them to their sums may send them to other devices
 
 
 def _never(*scalars: Array) -> Array:

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh
 from jaxhp.parallel.partition import Partition, Stored
 from jaxhp.parallel.weights import Arrays
 from jaxhp.spmd import collectives as c
-from jaxhp.spmd.opaque import apart
+from jaxhp.spmd.opaque import sealed
 
 ITERATIONS, COEFFICIENTS, EPSILON = 5, (3.4445, -4.7750, 2.0315), 1e-8  # of the Newton-Schulz iteration, as in optax
 RMS = 0.2  # of an update, which is about Adam's, so that one rate and decay serve both (Liu et al., 2025)
@@ -83,7 +83,7 @@ class Muon:
             # Without the barrier XLA's CPU compiler may send parts that differ in memory layout, and then reject them.
             stack = c.all_to_all(lax.optimization_barrier(stack), axis, 0, dim)
         # With the barriers a device that has one matrix, and so no loop, runs the kernels of one that has many.
-        stack = lax.map(lambda matrix: apart(_orthogonal(apart(matrix), self._precision)), stack)
+        stack = lax.map(lambda matrix: sealed(_orthogonal(sealed(matrix), self._precision)), stack)
         for axis, dim in reversed(shards):
             stack = c.all_to_all(stack, axis, dim, 0)
         for axis in reversed(copies):

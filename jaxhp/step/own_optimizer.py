@@ -15,7 +15,7 @@ from jaxhp.errors import InputError, first_line
 from jaxhp.parallel.partition import Partition
 from jaxhp.parallel.reshard import Resharder
 from jaxhp.parallel.weights import Arrays
-from jaxhp.spmd.opaque import apart
+from jaxhp.spmd.opaque import sealed
 
 Leaf = TypeVar("Leaf")
 
@@ -45,7 +45,7 @@ class OwnOptimizer:
         self._update: Callable[..., tuple[optax.Params, optax.OptState]] = self._updated
         if on_copies:
             on_each_device = jax.shard_map(mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-            self._init, self._update = on_each_device(self._init), on_each_device(self._updated_apart)
+            self._init, self._update = on_each_device(self._init), on_each_device(self._updated_sealed)
         self.partitions: dict[str, Partition] = {}
         self._replicated = NamedSharding(mesh, jax.P())
         params = _nested(self._resharder.logical)
@@ -92,9 +92,9 @@ class OwnOptimizer:
             steps, state = self._transformation.update(gradients, state, params, value=loss)
         return optax.apply_updates(params, steps), state
 
-    def _updated_apart(self, *arguments: Any) -> tuple[optax.Params, optax.OptState]:
+    def _updated_sealed(self, *arguments: Any) -> tuple[optax.Params, optax.OptState]:
         """In kernels of its own, which are then the same on every layout."""
-        return apart(self._updated(*apart(arguments)))
+        return sealed(self._updated(*sealed(arguments)))
 
     def _whole(self, stored: Arrays) -> optax.Params:
         return _nested(self._resharder.unstack(stored))
