@@ -86,9 +86,9 @@ class Stretch:
                 "The run's test steps have other bits here too, so this is no sign of a faulty chip. Look to "
                 f"{', '.join([*causes, 'the model of processor'])} or a library's version, or compare with --tolerance."
             )
-        data = ", unless your data has changed" if "data" in self.job.recipe.own else ""
+        code = ", unless your code or data has changed in a way that shows only later" if self.job.recipe.own else ""
         return (
-            f"The run's test steps have the same bits here, so the likely cause is a faulty chip{data}. If a replay on "
+            f"The run's test steps have the same bits here, so the likely cause is a faulty chip{code}. If a replay on "
             "other devices agrees with this one, the fault was in the run's."
         )
 

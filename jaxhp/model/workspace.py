@@ -36,8 +36,8 @@ class Call(NamedTuple):
         return rows * (for_query + for_group)
 
     def with_repeated_keys(self) -> "Call":
-        """The same, with a key for each query head if JAX needs that."""
-        if self.packed and not PACKS_GROUPED_KEYS:
+        """The same, with a key for each query head if JAX needs that, or if one group is too much for a call."""
+        if (self.packed and not PACKS_GROUPED_KEYS) or self._replace(sequences=1, key_heads=1).workspace > MOST_BYTES:
             return self._replace(key_heads=self.key_heads * self.group, group=1)
         return self
 

@@ -27,8 +27,8 @@ def product_rules(platform: str) -> dict[str, Rule]:
         if equation.primitive.name != "dot_general":  # no library has such a convolution, but TF32 loses nothing here
             return None
         _, (batch_dims, _) = equation.params["dimension_numbers"]
-        may_fail = platform == "cpu" and (batch_dims or jax.__version_info__ < (0, 12))  # in XLA's CPU runtime
-        return None if may_fail else _narrowed(equation, half)
+        may_fail = platform == "cpu" and (batch_dims or (half == "bfloat16" and jax.__version_info__ < (0, 12)))
+        return None if may_fail else _narrowed(equation, half)  # XLA has no CPU kernel for some of those
 
     return dict.fromkeys(("dot_general", "conv_general_dilated"), rule)
 

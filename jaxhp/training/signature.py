@@ -71,12 +71,17 @@ def _checked(start: Start, manifest: Manifest, job: Job) -> Start:
         if layout:
             say(f"{'exact':<8}{STEPS} test steps have the same bits as they had on {manifest.settings['mesh']}")
         return start
-    causes = "your code, the processors or the libraries" if job.recipe.own else "the processors or the libraries"
+    causes = (
+        "your code or optimizer, the processors or the libraries"
+        if job.recipe.own
+        else "the processors or the libraries"
+    )
     if layout:
         raise RunError(
-            f"the run is exact, but with {layout} its test steps have other bits than it recorded. The compiler treats "
-            f"this layout differently, unless {causes} have changed. Nothing was trained. Go on with "
-            f"{_flags_of(manifest)} as before, or here to within rounding with --no-exact."
+            f"the run is exact, but with {layout} its test steps have other bits than it recorded. Either {causes} "
+            "have changed too, or the compiler treats this layout differently. Nothing was trained. Go on with "
+            f"{_flags_of(manifest)} until the next checkpoint and then try again, or go on here to within rounding "
+            "with --no-exact."
         )
     warn(f"the run's test steps have other bits than it recorded: {causes} have changed. It is exact from here.")
     return replace(start, changed_after=manifest.step)

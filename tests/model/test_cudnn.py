@@ -178,3 +178,10 @@ def test_the_chat_recipes_workspace_is_small_and_counted():
     kinds = estimate_memory(made.architecture, made.layout, held, "bfloat16", "gpu", "cudnn")
     assert kinds["workspace"] == 2 * GIB and kinds.pop("total") == sum(kinds.values())
     assert workspace.Call(8, 4096, 32, 1, 128, packed=True, deterministic=False).workspace == 32 * GIB  # in one call
+
+
+@pytest.mark.parametrize("packs_groups", [False, True])
+def test_the_chat_recipe_keeps_cudnn_under_exact(monkeypatch, packs_groups):
+    monkeypatch.setattr(workspace, "PACKS_GROUPED_KEYS", packs_groups)
+    made = recipe_on(parse_target("H100"), given(as_config(CHAT)) | {"exact": True})
+    assert kernels.kernel_on(CHIPS["h100"], made.architecture, made.layout, "bfloat16").name == "cudnn"
