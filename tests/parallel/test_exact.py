@@ -73,6 +73,7 @@ def test_two_processes_give_the_bits_of_one():
 
 
 @pytest.mark.slow
-def test_drawn_runs_have_the_same_bits_on_two_layouts():
-    """These six have experts, conversations, Muon, LoRA, a user's models, three other axes and rotary positions."""
-    assert same_bits("--draws 6 --first 2") == 6
+@pytest.mark.parametrize(("first", "count"), [(2, 6), (12, 2)])
+def test_drawn_runs_have_the_same_bits_on_two_layouts(first, count):
+    """These have experts, conversations, Muon, LoRA, rotary positions, and users' models, attention and optimizer."""
+    assert same_bits(f"--draws {count} --first {first}") == count
