@@ -24,8 +24,9 @@ HELD_BACK = f"""#!{sys.executable}
 import os, pathlib, signal, sys
 import jaxhp.cli
 from jaxhp.runtime import cluster
+from jaxhp.training import signature
 
-compiled, steps = cluster.compiled, 0
+compiled, steps = cluster.compiled, -signature.STEPS  # an exact run's test steps come first
 
 def holding(step):
     def run(*args):
