@@ -23,8 +23,8 @@ def attend(
     if not mask.window or mask.window >= q.shape[1]:
         mask = replace(mask, window=None)
 
-    def in_blocks(q: Array, k: Array, v: Array) -> Array:
-        return blockwise.attend(*heads_first(q, k, v), mask, seeds, rate).swapaxes(1, 2)
+    def in_blocks(q: Array, k: Array, v: Array, bands: int = blockwise.MOST_BANDS) -> Array:
+        return blockwise.attend(*heads_first(q, k, v), mask, seeds, rate, bands).swapaxes(1, 2)
 
     if kernel == "blockwise" or q.dtype == jnp.float32:  # a layer that is kept in float32
         return in_blocks(q, k, v)
@@ -35,7 +35,8 @@ def attend(
         return cudnn(q, k, v)
     # cuDNN takes memory for every document that a sequence might have. Packed conversations never have too many.
     has_room = (mask.positions == 0).sum(-1).max() <= MOST_DOCUMENTS
-    return lax.cond(has_room, cudnn, jax.checkpoint(in_blocks), q, k, v)
+    seldom = jax.checkpoint(partial(in_blocks, bands=1))  # so it should be quick to compile, and need not be quick
+    return lax.cond(has_room, cudnn, seldom, q, k, v)
 
 
 def heads_first(q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:

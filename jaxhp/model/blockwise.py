@@ -23,7 +23,9 @@ from jaxhp.spmd import noise
 from jaxhp.spmd.opaque import apart, barrier
 
 STRIP = 256  # queries
-MOST_BANDS = 16  # the strips of a band have one number of keys, and so one loop. More bands compute less of the future
+# The strips of a band have one number of keys, and so one loop. More bands compute less of the future, but each is
+# compiled on its own.
+MOST_BANDS = 16
 
 
 class Rows(NamedTuple):
@@ -43,7 +45,9 @@ def attend_whole(q: Array, k: Array, v: Array, rows: Rows, rate: float, start: A
     return matmul("bhqk,bhkc->bhqc", probs.astype(v.dtype), v, v.dtype)
 
 
-def attend(q: Array, k: Array, v: Array, mask: Mask, seeds: Array | None, rate: float) -> Array:
+def attend(
+    q: Array, k: Array, v: Array, mask: Mask, seeds: Array | None, rate: float, bands: int = MOST_BANDS
+) -> Array:
     length = q.shape[2]
     rows = Rows(mask.first_keys(jnp.arange(length)), seeds)
     if length <= STRIP // 2:
@@ -56,7 +60,7 @@ def attend(q: Array, k: Array, v: Array, mask: Mask, seeds: Array | None, rate: 
         return jnp.pad(x, [(0, -length % STRIP if dim == along else 0) for dim in range(x.ndim)])
 
     rows = jax.tree.map(lambda x: padded(x, x.ndim - 1), rows)
-    return _attend_strips(rate, mask.window, padded(q, 2), padded(k, 2), padded(v, 2), rows)[:, :, :length]
+    return _attend_strips(rate, _Cut(mask.window, bands), padded(q, 2), padded(k, 2), padded(v, 2), rows)[:, :, :length]
 
 
 def _attend_halves(q: Array, k: Array, v: Array, rows: Rows, rate: float) -> Array:
@@ -113,7 +117,8 @@ class _Strip(NamedTuple):
         """Of this strip's queries `q`: `[batch, key head, group x query, key]`, rounded from a float32 softmax."""
         group, first_keys = q.shape[2] // STRIP, rows.first_keys
         if first_keys is not None:
-            first_keys = jnp.tile(lax.dynamic_slice_in_dim(first_keys, self.start, STRIP, 1), (1, group))
+            # Without the barrier the GPU compiler spends minutes on fusing this into the softmax.
+            first_keys = apart(jnp.tile(lax.dynamic_slice_in_dim(first_keys, self.start, STRIP, 1), (1, group)))
         queries, keys = self.start + jnp.arange(group * STRIP) % STRIP, self.first + jnp.arange(self.width)
         scores = product("bhqc,bhkc->bhqk", q, self.keys(k), jnp.float32) * q.shape[-1] ** -0.5
         # With the barrier, whatever uses them reads the rounded values, and not the float32 scores again.
@@ -123,10 +128,17 @@ class _Strip(NamedTuple):
         return x if rows.seeds is None else noise.dropout(x, rate, self.queries(rows.seeds, x.shape[1]), self.first)
 
 
-def _over_strips(visit: Callable[[Any, _Strip], Any], carry: Any, length: int, window: int | None) -> Any:
+class _Cut(NamedTuple):
+    """What decides each strip's keys."""
+
+    window: int | None
+    bands: int  # at most
+
+
+def _over_strips(visit: Callable[[Any, _Strip], Any], carry: Any, length: int, cut: _Cut) -> Any:
     """Folds `visit` over the strips."""
-    band = STRIP * math.ceil(length / STRIP / MOST_BANDS)
-    reach = round_up((window or length) - 1, STRIP) + STRIP
+    band = STRIP * math.ceil(length / STRIP / cut.bands)
+    reach = round_up((cut.window or length) - 1, STRIP) + STRIP
 
     def width_of(start: int) -> int:
         return min(round_up(start + STRIP, band), reach, length)
@@ -143,21 +155,21 @@ def _over_strips(visit: Callable[[Any, _Strip], Any], carry: Any, length: int, w
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend_strips(rate: float, window: int | None, q: Array, k: Array, v: Array, rows: Rows) -> Array:
-    return _forward(rate, window, q, k, v, rows)[0]
+def _attend_strips(rate: float, cut: _Cut, q: Array, k: Array, v: Array, rows: Rows) -> Array:
+    return _forward(rate, cut, q, k, v, rows)[0]
 
 
-def _forward(rate: float, window: int | None, q: Array, k: Array, v: Array, rows: Rows) -> tuple[Array, Any]:
+def _forward(rate: float, cut: _Cut, q: Array, k: Array, v: Array, rows: Rows) -> tuple[Array, Any]:
     def visit(y: Array, strip: _Strip) -> Array:
         own, y = barrier((strip.queries(q, k.shape[1]), y))  # one strip at a time, even with no loop
         probs = strip.dropped(strip.probabilities(own, k, rows), rate, rows)
         return strip.with_queries(y, product("bhqk,bhkc->bhqc", probs, strip.keys(v), v.dtype))
 
-    y = _over_strips(visit, jnp.zeros_like(q), q.shape[2], window)
+    y = _over_strips(visit, jnp.zeros_like(q), q.shape[2], cut)
     return y, (q, k, v, rows, y)
 
 
-def _backward(rate: float, window: int | None, saved: Any, dy: Array) -> Any:
+def _backward(rate: float, cut: _Cut, saved: Any, dy: Array) -> Any:
     q, k, v, rows, y = saved
     common = (dy.astype(jnp.float32) * y.astype(jnp.float32)).sum(-1, keepdims=True)  # equals sum(probs * d_probs)
 
@@ -174,7 +186,7 @@ def _backward(rate: float, window: int | None, saved: Any, dy: Array) -> Any:
         )
 
     zeros = jnp.zeros_like(q), jnp.zeros_like(k, jnp.float32), jnp.zeros_like(v, jnp.float32)
-    return *(x.astype(q.dtype) for x in _over_strips(visit, zeros, q.shape[2], window)), None
+    return *(x.astype(q.dtype) for x in _over_strips(visit, zeros, q.shape[2], cut)), None
 
 
 _attend_strips.defvjp(_forward, _backward)

@@ -52,13 +52,13 @@ DOCUMENTS = positions_of([19, 1, 9], [3, 26])
 )
 def test_strips_and_halves_give_plain_attention_with_the_same_dropout(strip, rate, mask, monkeypatch):
     monkeypatch.setattr(blockwise, "STRIP", strip)
-    monkeypatch.setattr(blockwise, "MOST_BANDS", 2 if mask.positions is None else 16)
+    in_strips = partial(blockwise.attend, bands=2 if mask.positions is None else 1 if mask.window else 16)
     rng = np.random.default_rng(0)
     inputs = [2 * rng.standard_normal((2, heads, 29, 4), np.float32) for heads in (4, 2, 2, 4)]  # with grouped keys
     seeds = noise.fold(1, np.arange(2 * 4 * 29).reshape(2, 4, 29)) if rate else None
     tiled, whole = (
         jax.jit(partial(both_ways, partial(form, mask=mask, seeds=seeds, rate=rate)))(*inputs)
-        for form in (blockwise.attend, plain_attention)
+        for form in (in_strips, plain_attention)
     )
     np.testing.assert_allclose(tiled, whole, atol=3e-5)
 
