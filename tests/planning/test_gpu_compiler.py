@@ -120,7 +120,7 @@ def test_exact_moves_little_more_than_the_default_with_cudnn_and_with_its_fallba
 
 
 def test_packed_attention_in_several_calls_compiles_beside_its_fallback(compiled):
-    shape = "--model.family llama --model.layers 1 --model.width 4096 --model.heads 32 --model.kv-heads 8"
+    shape = "--model.family llama --model.width 4096 --model.heads 32 --model.kv-heads 8"
     found, _ = compiled(f"{shape} --model.context 4096 --batch.micro 8 --data.separate-documents")
     assert found["attention"] == "cudnn" and found["memory_bytes"]["workspace"] == 2 * 2**30
     assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.15)
