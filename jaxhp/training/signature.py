@@ -71,11 +71,7 @@ def _checked(start: Start, manifest: Manifest, job: Job) -> Start:
         if layout:
             say(f"{'exact':<8}{STEPS} test steps have the same bits as they had on {manifest.settings['mesh']}")
         return start
-    causes = (
-        "your code or optimizer, the processors or the libraries"
-        if job.recipe.own
-        else "the processors or the libraries"
-    )
+    causes = ("your code or optimizer, " if job.recipe.own else "") + "the processors or the libraries"
     if layout:
         raise RunError(
             f"the run is exact, but with {layout} its test steps have other bits than it recorded. Either {causes} "
