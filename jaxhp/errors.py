@@ -40,13 +40,14 @@ class RunError(RuntimeError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, which has been saved. The command line exits with 128 plus its number."""
+    """Signals came during a run, which has been saved. If it failed too, that is the `__cause__`."""
 
-    def __init__(self, signal: int) -> None:
-        self.signal = signal
+    def __init__(self, *signals: int, finished: bool = False) -> None:
+        super().__init__(*signals)
+        self.signals, self.finished = signals, finished
 
     def __str__(self) -> str:
-        return f"stopped by signal {self.signal}"
+        return f"stopped by signal {self.signals[0]}"
 
 
 def file_error(error: OSError, message: str) -> InputError | RunError:

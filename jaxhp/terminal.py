@@ -49,13 +49,13 @@ class Log:
 
 def say(text: str) -> None:
     if not _muted.get():
-        Log(sys.stdout).write(f"{text}\n")
+        Log(sys.stdout).write(f"{shown(text)}\n")
 
 
 def remark(text: str) -> None:
     """Says something about a command's result, on standard error, so that it does not become part of it."""
     if not _muted.get():
-        Log(sys.stderr).write(f"{text}\n")
+        Log(sys.stderr).write(f"{shown(text)}\n")
 
 
 def warn(text: str) -> None:
@@ -78,6 +78,11 @@ def answer(text: str, end: str = "\n") -> None:
             f"the result holds characters that standard output's encoding ({error.encoding}) lacks. "
             "Set PYTHONIOENCODING=utf-8:surrogateescape."
         ) from None
+
+
+def shown(message: str) -> str:
+    """Fit for a terminal or a log, whatever names it quotes."""
+    return "\n".join(map(printable, message.split("\n")))
 
 
 def printable(text: str) -> str:

@@ -12,7 +12,7 @@ from jaxhp.cli.interrupts import reliable_ctrl_c
 from jaxhp.cli.output import guarded_streams
 from jaxhp.cli.process import owned_by
 from jaxhp.errors import InputError, Interrupted, RunError, did_you_mean, odd_space
-from jaxhp.terminal import Log, answer, printable
+from jaxhp.terminal import Log, answer, shown
 
 COMMANDS = {
     "train": "train a GPT; with the --out of an earlier run, resume it",
@@ -73,11 +73,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             try:
                 return _dispatch(words)
             except (InputError, RunError) as error:
-                message = "\n".join(map(printable, str(error).split("\n")))
-                Log(sys.stderr).write(f"error: {message}\n")
+                Log(sys.stderr).write(f"error: {shown(str(error))}\n")
                 return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
-        return 128 + interrupt.signal if isinstance(interrupt, Interrupted) else 130
+        return 128 + interrupt.signals[0] if isinstance(interrupt, Interrupted) else 130
 
 
 def _dispatch(words: list[str]) -> int:

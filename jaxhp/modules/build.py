@@ -21,7 +21,7 @@ KEY_IMPL = "threefry2x32"  # JAX's other generators give values that depend on s
 
 def without_weights(build: Build, seed: int) -> nnx.Module:
     """The module with shapes in place of its parameters and random keys. Any other array of it, a constant, is real."""
-    module = nnx.eval_shape(lambda: _built(build, seed))
+    module = nnx.eval_shape(lambda: built(build, seed))
     for name, value in parameters(module).items():
         if jnp.issubdtype(value.dtype, jnp.complexfloating):
             raise InputError(f"the model's {name} is complex. Hold its real and imaginary parts as two parameters.")
@@ -38,10 +38,10 @@ def without_weights(build: Build, seed: int) -> nnx.Module:
 
 def initial_parameters(build: Build, seed: Array) -> Arrays:
     """Those of `build(nnx.Rngs(seed))`, in float32. Under a `jit` that shards them, a device draws only its shards."""
-    return {name: jnp.asarray(value, jnp.float32) for name, value in parameters(_built(build, seed)).items()}
+    return {name: jnp.asarray(value, jnp.float32) for name, value in parameters(built(build, seed)).items()}
 
 
-def _built(build: Build, seed: ArrayLike) -> nnx.Module:
+def built(build: Build, seed: ArrayLike) -> nnx.Module:
     rngs = nnx.Rngs(jax.random.key(jnp.asarray(seed, jnp.uint32), impl=KEY_IMPL))
     try:
         module = build(rngs=rngs) if _names_rngs(build) else build(rngs)  # type: ignore[call-arg]
@@ -59,7 +59,7 @@ def _built(build: Build, seed: ArrayLike) -> nnx.Module:
 
 
 def _constant_state(build: Build, seed: int) -> nnx.State:
-    return jax.jit(lambda: nnx.state(_built(build, seed), lambda _, leaf: is_constant(leaf)))()
+    return jax.jit(lambda: nnx.state(built(build, seed), lambda _, leaf: is_constant(leaf)))()
 
 
 def _names_rngs(build: Callable[..., object]) -> bool:

@@ -19,6 +19,7 @@ from jaxhp.pretrained.hf_config import settings_from, text_part
 from jaxhp.pretrained.provenance import Provenance
 from jaxhp.storage.bucket_run import open_run
 from jaxhp.storage.checkpoint_folder import hold
+from jaxhp.storage.failure import refuse_failed
 from jaxhp.storage.manifest import Manifest, read_manifest, unless_damaged
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.terminal import warn
@@ -136,7 +137,8 @@ def _newest_checkpoint(run: RunDirectory) -> ModelSource:
         path = run.checkpoint(steps[-1])
         try:
             with unless_damaged(path):
-                return replace(_held(path, run.manifest(steps[-1])), run=str(run.path))
+                refuse_failed(run, manifest := run.manifest(steps[-1]))
+                return replace(_held(path, manifest), run=str(run.path))
         except RunError:
             if path.is_symlink() or path.exists():  # or else the run has just pruned it, for a newer one
                 raise
@@ -155,6 +157,8 @@ def _checkpoint(path: AnyPath) -> ModelSource:
 
 
 def _held(path: AnyPath, manifest: Manifest) -> ModelSource:
+    if manifest.failure:
+        warn(f"{path} was saved after its run had failed: {manifest.failure['cause']}")
     return ModelSource(
         str(path), with_older(manifest.settings), manifest, cast(Provenance, manifest.provenance)
     ).reopened()

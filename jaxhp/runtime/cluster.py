@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import jax
 
 from jaxhp.errors import InputError, Interrupted, RunError
+from jaxhp.terminal import shown
 
 _TICK_SECONDS, _FOR_EVER_MS = 0.2, 2**31 - 1
 
@@ -218,4 +219,4 @@ def _leave(status: int, message: str) -> NoReturn:
 
 def _say(message: str) -> None:
     with contextlib.suppress(OSError):
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {shown(message)}", file=sys.stderr, flush=True)

@@ -7,10 +7,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from jaxhp.errors import Interrupted
+from jaxhp.runtime import cluster
+
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields the signals received so far. A second SIGINT ends the process at once."""
+    """Yields the signals received so far. A second SIGINT ends the process at once.
+
+    A failure in the block does not hide them from a program that would catch it and go on.
+    """
     received: list[int] = []
 
     def note(number: int, _: FrameType | None) -> None:
@@ -31,6 +37,22 @@ def deferred_signals() -> Iterator[list[int]]:
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received
+    except Exception as error:
+        if received and cluster.size() == 1:  # of several, a failure ends every process
+            raise Interrupted(*received) from error
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+@contextmanager
+def passed_on() -> Iterator[None]:
+    """Decorates a library call, and calls the program's own handlers for the signals that interrupted it."""
+    try:
+        yield
+    except Interrupted as stop:
+        for number in dict.fromkeys(stop.signals):
+            if number != signal.SIGINT and callable(handler := signal.getsignal(number)):
+                handler(number, None)
+        raise

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ from jaxhp.parallel.weights import Arrays
 from jaxhp.runtime import cluster
 from jaxhp.step.program import Program
 
+Sums = defaultdict[str, float]
+
 
 def evaluate(
     program: Program, params: Arrays, frozen: Arrays, source: Source, batches: int = 0
@@ -21,6 +24,36 @@ def evaluate(
 
     A mean of nothing is NaN.
     """
+    totals, counts = _sums(program, params, frozen, source, batches)
+    return _means(totals, counts), round(counts["loss"])
+
+
+def evaluate_parts(
+    program: Program, params: Arrays, frozen: Arrays, parts: Mapping[str, Source], batches: int = 0
+) -> tuple[dict[str, float], int]:
+    """As `evaluate` of them all, and with each one's "loss/NAME". They share the `batches` equally.
+
+    Each counts by its whole size in the pooled means, which so lie between those of the parts.
+    """
+    share, losses = math.ceil(batches / len(parts)), {}
+    totals: Sums = defaultdict(float)
+    counts: Sums = defaultdict(float)
+    for name, source in parts.items():
+        own_totals, own_counts = _sums(program, params, frozen, source, share)
+        losses[f"loss/{name}"] = _means(own_totals, own_counts).get("loss", math.nan)
+        for key in own_totals:
+            weight = len(source) / _count(source, share, program.recipe.layout.batch)
+            totals[key] += weight * own_totals[key]
+            counts[key] += weight * own_counts[key]
+    return _means(totals, counts) | losses, round(counts["loss"])
+
+
+def _means(totals: Sums, counts: Sums) -> dict[str, float]:
+    return {name: totals[name] / counts[name] if counts[name] else math.nan for name in totals}
+
+
+def _sums(program: Program, params: Arrays, frozen: Arrays, source: Source, batches: int) -> tuple[Sums, Sums]:
+    """Each mean's total and count."""
     size = program.recipe.layout.batch
     count = _count(source, batches, size)
 
@@ -37,8 +70,8 @@ def evaluate(
             return source.batch(np.full_like(chosen, -1))
 
     failures: list[Exception] = []
-    totals: defaultdict[str, float] = defaultdict(float)
-    counts: defaultdict[str, float] = defaultdict(float)
+    totals: Sums = defaultdict(float)
+    counts: Sums = defaultdict(float)
     read = read_or_pad if cluster.size() > 1 else source.batch
     firsts = range(0, count, size)
     with read_ahead(read, map(choose, firsts)) as upcoming:
@@ -50,7 +83,7 @@ def evaluate(
             cluster.progressed()
     if reports := [report for report in cluster.exchange(str(failures[0]) if failures else None) if report]:
         raise failures[0] if failures else RunError(reports[0])
-    return {name: totals[name] / counts[name] if counts[name] else math.nan for name in totals}, round(counts["loss"])
+    return totals, counts
 
 
 def evaluated_on(source: Source | None, batches: int, size: int) -> str:

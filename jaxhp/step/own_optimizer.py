@@ -1,6 +1,7 @@
 """A user's optax transformation, run on whole parameters under their own names."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, TypeVar
 
 import jax
@@ -15,7 +16,9 @@ from jaxhp.errors import InputError, first_line
 from jaxhp.parallel.partition import Partition
 from jaxhp.parallel.reshard import Resharder
 from jaxhp.parallel.weights import Arrays
+from jaxhp.spmd.fingerprint import fingerprint
 from jaxhp.spmd.opaque import sealed
+from jaxhp.step.rates import rate_arrays
 
 Leaf = TypeVar("Leaf")
 
@@ -49,6 +52,7 @@ class OwnOptimizer:
         self.partitions: dict[str, Partition] = {}
         self._replicated = NamedSharding(mesh, jax.P())
         params = _nested(self._resharder.logical)
+        self._shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), params)
         try:
             self._abstract = jax.eval_shape(self._transformation.init, params)
             jax.eval_shape(self._transformation.update, params, self._abstract, params, value=0.0)
@@ -72,10 +76,25 @@ class OwnOptimizer:
         return self._resharder.stack(_named(whole)), state
 
     def forked(self, state: optax.OptState) -> optax.OptState:
-        def restarted(part: Any) -> Any:
-            return part._replace(count=np.zeros((), part.count.dtype)) if _is_schedule(part) else part
+        return jax.tree.map_with_path(lambda path, leaf: self.first_rates.get(_name(path), leaf), state)
 
-        return jax.tree.map(restarted, state, is_leaf=_is_schedule)
+    @cached_property
+    def first_rates(self) -> dict[str, np.ndarray]:
+        """The arrays of the state that hold the rate, as they are before the first update."""
+        names = rate_arrays({name: f"{a.dtype}{list(a.shape)}" for name, a in _named(self._abstract).items()})
+
+        def rates() -> Arrays:  # the compiler drops the rest of the state
+            state = _named(self._transformation.init(optax.tree.zeros_like(self._shapes)))
+            return {name: state[name] for name in names}
+
+        return jax.device_get(jax.jit(rates)()) if names else {}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        def first_update(params: optax.Params, loss: Array) -> tuple[optax.Params, optax.OptState]:
+            return self._updated(params, self._transformation.init(params), params, loss)
+
+        return fingerprint(first_update, self._shapes, np.float32(0))
 
     def to_trees(self, state: optax.OptState) -> dict[str, Arrays]:
         arrays = _named(state)
@@ -106,11 +125,6 @@ class OwnOptimizer:
             if parameter is not None and parameter.shape == leaf.shape:
                 return parameter.sharding
         return self._replicated
-
-
-def _is_schedule(state: object) -> bool:
-    """Whether it counts the steps of one of optax's schedules. Optax does not export all of these types."""
-    return type(state).__name__ in ("ScaleByScheduleState", "WrappedScheduleState", "WeightDecaySchedule")
 
 
 def _name(path: KeyPath) -> str:

@@ -13,13 +13,17 @@ from jaxhp.errors import InputError, RunError
 from jaxhp.files.remote import AnyPath, RemotePath
 from jaxhp.parallel.reshard import Resharder, pieces, read_stored
 from jaxhp.parallel.weights import Arrays
+from jaxhp.runtime import cluster
+from jaxhp.step.own_optimizer import OwnOptimizer
 from jaxhp.step.program import NO_CEILINGS, Program
+from jaxhp.step.rates import is_injected, saved_names
 from jaxhp.step.step import State
 from jaxhp.step.task import Task
 from jaxhp.storage.checkpoint_folder import Guard
 from jaxhp.storage.constants import first_changed, sketch
 from jaxhp.storage.forms import Form, PlainForm, StoredForm
 from jaxhp.storage.manifest import Frozen, Manifest
+from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.storage.saved_weights import SavedWeights
 from jaxhp.storage.trees import read_tree
 
@@ -42,14 +46,18 @@ class Checkpointer:
         """The bytes of the frozen weights, which a run saves once."""
         return sum(math.prod(one.shape) * one.dtype.itemsize for one in self._program.frozen.declared.values())
 
-    def save_frozen(self, path: AnyPath, state: State, guard: Guard) -> Frozen:
+    def save_frozen(self, directory: RunDirectory, state: State) -> Frozen:
         """Returns once they are written. That is done in parts, as the devices may have no room for a second copy."""
-        mesh, trees, forms = self._program.mesh, {}, {}
+        path, mesh, trees, forms = directory.frozen, self._program.mesh, {}, {}
         for number, piece in enumerate(pieces(self._program.frozen)):
             trees[f"part{number}"] = {key: state.frozen[key] for key in piece.stored}
             forms[f"part{number}"] = StoredForm(piece, Resharder(piece, mesh), mesh)
         frozen = Frozen(checksums=_checksums(path, trees, forms), types={name: _types(forms[name]) for name in trees})
-        _start_writing(path, dict(frozen), trees, forms, guard)()
+        # A start that was killed before its first checkpoint may have left them.
+        if not cluster.exchange(cluster.leads() and directory.has_frozen(frozen))[0]:
+            if cluster.leads():
+                directory.make_way(path, "old")
+            _start_writing(path, dict(frozen), trees, forms, directory.require_claim)()
         return frozen
 
     def start_saving(
@@ -75,10 +83,18 @@ class Checkpointer:
 
     def restore(self, path: AnyPath, manifest: Manifest, same_scale: bool) -> State:
         """On this program's mesh. Unless `same_scale`, the loss scale starts anew."""
+        own = self._program.optimizer if isinstance(self._program.optimizer, OwnOptimizer) else None
+        ours = _types(self._forms["optimizer"]) if "optimizer" in self._forms else {}
+        names = saved_names(ours, (manifest.types or {}).get("optimizer", {})) if own else None
+        apart = {"optimizer"} if names is not None else set()
         for name in self._forms | manifest.checksums:
-            self._require_fit(path, manifest, name)
+            if name not in apart:
+                self._require_fit(path, manifest, name)
         require_same_constants(self._program.task, path, manifest)
-        trees = {name: read_tree(path, name, form, manifest.checksums[name]) for name, form in self._forms.items()}
+        forms = {name: form for name, form in self._forms.items() if name not in apart}
+        trees = {name: read_tree(path, name, form, manifest.checksums[name]) for name, form in forms.items()}
+        if own and names is not None:
+            trees["optimizer"] = self._restore_own(path, manifest, own, names)
         scale = self._program.first_scale
         if same_scale:
             saved: Any = {name: dtype(manifest.loss_scale[name]) for name, dtype in _SCALE_FIELDS.items()}
@@ -91,6 +107,28 @@ class Checkpointer:
         frozen = self._restore_frozen(path, manifest)
         state = State(trees["params"], optimizer, scale, seed, step, updates, inherited, frozen, NO_CEILINGS)
         return self._program.place(state)
+
+    def _restore_own(
+        self, path: AnyPath, manifest: Manifest, optimizer: OwnOptimizer, names: Mapping[str, str]
+    ) -> dict[str, Any]:
+        """The saved arrays, which have those `names`, with the rate that `optimizer` asks for."""
+        like = optimizer.to_trees(self._program.abstract_state().optimizer).get("optimizer", {})
+        state: dict[str, Any] = {}
+        if names:
+            shardings = optimizer.to_trees(optimizer.shardings)["optimizer"]
+            saved: Any = [{theirs: tree[name] for name, theirs in names.items()} for tree in (like, shardings)]
+            form = PlainForm(saved[0], saved[1], self._program.mesh)
+            found = read_tree(path, "optimizer", form, manifest.checksums["optimizer"])
+            state = {name: found[theirs] for name, theirs in names.items()}
+        is_new = manifest.code.get("optimizer", optimizer.fingerprint) != optimizer.fingerprint
+        if is_new or len(state) < len(like):
+            for name, first in optimizer.first_rates.items():
+                if is_injected(name):
+                    state[name] = first
+                elif name not in state:  # a new schedule takes over at the run's step
+                    is_count = name.rpartition(".")[2] == "count" and f"{name[:-5]}plateau_count" not in like
+                    state[name] = np.int32(manifest.updates - manifest.inherited_updates) if is_count else first
+        return state
 
     def _restore_frozen(self, path: AnyPath, manifest: Manifest) -> Arrays:
         partition = self._program.frozen

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from jaxhp.config.flat import Flat
 from jaxhp.data.cursors import Cursor
@@ -48,6 +48,21 @@ class Usual(TypedDict):
     deviation: float
 
 
+class RiseRecord(TypedDict):
+    """What a `Rise` knows."""
+
+    opening: list[float]  # the run's first losses
+    sample: int  # where the batch of the very first begins
+    margin: float  # how far above that one a loss may be
+    sound: int  # the last step whose loss was within the margin
+    above: list[float]  # the latest losses since, in margins
+
+
+class Failure(TypedDict):
+    cause: str
+    before: int  # the checkpoints before this step are good
+
+
 class SpikeRecord(TypedDict):
     """What a `SpikeWatch` knows. The dicts are keyed by `loss` and `grad_norm`."""
 
@@ -61,6 +76,7 @@ class SpikeRecord(TypedDict):
     calm: int  # steps in a row with no leap
     skips: int  # steps in a row that were skipped for one
     rollbacks: list[Rollback]
+    rise: NotRequired[RiseRecord | None]
 
 
 @dataclass(frozen=True)
@@ -89,8 +105,10 @@ class Manifest:
     spikes: SpikeRecord | None = None
     changed_after: int = 0  # the last step after which a resume changed what a step computes
     device: str | None = None  # its kind, and the versions of JAX and of a GPU's libraries
-    # Nor has format 2 this.
+    # Nor has format 2 these.
     signature: str | None = None  # of an exact run: the bits of its test steps (`training.signature`)
+    failure: Failure | None = None  # if the run had failed at this step
+    code: dict[str, str] = field(default_factory=dict)  # a fingerprint of each of the user's parts (`training.code`)
 
     def require_model_code(self, own: Collection[str], name: str) -> None:
         """Refuses weights that mean nothing without code of the user's that is not among `own`."""

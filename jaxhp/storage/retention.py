@@ -22,10 +22,11 @@ def ways_back(steps: Sequence[int], suspect: int) -> list[int]:
 
 
 def unwanted(
-    steps: Sequence[int], val_losses: Mapping[int, float], settings: CheckpointSettings, suspect: int = 0
+    steps: Sequence[int], val_losses: Mapping[int, float], settings: CheckpointSettings, suspects: Sequence[int] = ()
 ) -> list[int]:
-    """Those of `steps`, which are in order, that no rule keeps. One rule keeps the last of the `ways_back`."""
-    protected = best(steps, val_losses, settings.keep_best) + ways_back(steps, suspect)[-1:]
+    """Those of `steps`, which are in order, that no rule keeps. One keeps each suspect's last way back."""
+    protected = best(steps, val_losses, settings.keep_best)
+    protected += [step for suspect in suspects for step in ways_back(steps, suspect)[-1:]]
     older = steps[: -settings.keep] if settings.keep else []
     return [
         step
@@ -39,10 +40,10 @@ def prune(
     newest: int,
     val_losses: Mapping[int, float],
     settings: CheckpointSettings,
-    suspect: int = 0,
+    suspects: Sequence[int] = (),
 ) -> None:
     """Removes the unwanted checkpoints before `newest`. One that cannot be removed stops nothing."""
-    for step in unwanted([step for step in directory.steps() if step <= newest], val_losses, settings, suspect):
+    for step in unwanted([step for step in directory.steps() if step <= newest], val_losses, settings, suspects):
         name = f"checkpoints/{step}"
         try:
             if foreign := directory.foreign_entry(step):

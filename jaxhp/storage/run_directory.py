@@ -25,7 +25,7 @@ from jaxhp.files.locks import lock
 from jaxhp.files.paths import absolute
 from jaxhp.files.remote import AnyPath
 from jaxhp.storage import checkpoint_folder, metrics_file
-from jaxhp.storage.manifest import MANIFEST, DamagedError, Manifest, read_manifest, unless_damaged
+from jaxhp.storage.manifest import MANIFEST, DamagedError, Frozen, Manifest, read_manifest, unless_damaged
 from jaxhp.storage.parent import Parent
 from jaxhp.terminal import warn
 
@@ -142,6 +142,13 @@ class RunDirectory:
                 return self.manifest(step)
         return None
 
+    def has_frozen(self, frozen: Frozen) -> bool:
+        """Whether `frozen/` is whole, and holds just these weights."""
+        with suppress(OSError, ValueError):
+            is_whole = not (self.frozen / checkpoint_folder.UNFINISHED).exists()
+            return is_whole and json.loads((self.frozen / MANIFEST).read_bytes()) == frozen
+        return False
+
     def foreign_entry(self, step: int) -> Path | None:
         """The path within that checkpoint of something that jaxhp did not write."""
         checkpoint = self._checkpoints / str(step)
@@ -163,6 +170,9 @@ class RunDirectory:
 
     def mark(self, name: str) -> AnyPath:
         return self._root / f".mark-{name}"
+
+    def probe(self) -> None:
+        """Refuses storage that would fail this process only at a save. A disk shows that when it is claimed."""
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-import shlex
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,15 +10,17 @@ from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 import jax
+import numpy as np
 
 from jaxhp.data.read_ahead import read_ahead
 from jaxhp.data.source import Batch
 from jaxhp.errors import InputError, RunError, first_line
 from jaxhp.runtime import cluster
-from jaxhp.step.evaluate import evaluate
+from jaxhp.step.evaluate import evaluate, evaluate_parts
 from jaxhp.step.program import Program
 from jaxhp.step.step import Report, State
-from jaxhp.storage.manifest import Rollback
+from jaxhp.storage.failure import way_back
+from jaxhp.storage.manifest import Failure, Rollback
 from jaxhp.storage.metrics_file import Line
 from jaxhp.terminal import progress, say, warn
 from jaxhp.training.agreement import StopVote
@@ -30,6 +31,7 @@ from jaxhp.training.saver import Saver
 from jaxhp.training.setup import Job
 from jaxhp.training.spikes import LAG, Leap
 from jaxhp.training.start import Start
+from jaxhp.training.verdict import Verdict
 
 Recorder = Callable[[Line], object]
 
@@ -44,13 +46,21 @@ class Loop:
     Args:
       recorders: each is called with every step's line of metrics, until it raises.
       received: the signals so far. The signal handler adds to it.
+      failure: the one that the run had at `start`.
 
     Attributes:
       rollback: set if the loop has ended, with no save, so that the run can go back.
     """
 
     def __init__(
-        self, job: Job, program: Program, saver: Saver, start: Start, recorders: Sequence[Recorder], received: list[int]
+        self,
+        job: Job,
+        program: Program,
+        saver: Saver,
+        start: Start,
+        recorders: Sequence[Recorder],
+        received: list[int],
+        failure: Failure | None,
     ) -> None:
         self.job, self.program, self.saver = job, program, saver
         self.config, self.recorders = job.recipe.config, list(recorders)
@@ -60,8 +70,7 @@ class Loop:
         self.rollback: Rollback | None = None
         # The first sample of the first step, and of each later one at which a rollback has moved the data on.
         self.jumps = {start.step + 1: start.samples} | {s: n for s, n in self.watch.jumps.items() if s > start.step}
-        self.max_skips = self.config.precision.loss_scale.max_skips
-        self.skips = start.skips if start.skips < self.max_skips else 0  # a run that failed gets a new allowance
+        self.verdict = Verdict(job.recipe, start, self.watch, failure, str(saver.directory.path))
         self.pending: deque[tuple[int, Future[tuple[Report, float]]]] = deque()
         self.timer = ThreadPoolExecutor(1, "jaxhp-timer")  # notes when each step ends, whatever this thread is doing
         self.stopping = False  # on every process alike
@@ -141,7 +150,8 @@ class Loop:
 
     def _record_until(self, in_flight: int) -> None:
         # Near the limit of skips nothing more is queued, so that the run stops on exactly that step.
-        while self.pending and (len(self.pending) > in_flight or self.skips + len(self.pending) >= self.max_skips):
+        verdict, pending = self.verdict, self.pending
+        while pending and (len(pending) > in_flight or verdict.skips + len(pending) >= verdict.max_skips):
             self._record()
 
     def _record(self, with_validation: bool = False) -> None:
@@ -150,8 +160,8 @@ class Loop:
         cluster.progressed()
         seconds, self.clock = ended - self.clock, ended
         line = metrics_line(report, list(self.program.partition.declared), step, self.pace, seconds)
-        self.skips = self.skips + 1 if report.skipped else 0
-        began, leap = self.watch.record["began"], self.watch.observe(signals(report))
+        began, leap = self.watch.record["began"], self.watch.observe(values := signals(report))
+        self.verdict.observe(step, self._samples(step).start, values.get("loss"), bool(report.skipped), bool(leap))
         if began and not self.watch.record["began"]:
             say(f"step {step}: the run has recovered from the spike at step {began}")
         line |= self.watch.line(leap)
@@ -167,18 +177,19 @@ class Loop:
         if report.skipped:
             cause = skip_cause(report, line["overflow"])
             say(f"step {step}: skipped: {cause}")
-            if self.skips >= self.max_skips or (step == self.config.steps and line["loss"] is None):
-                self._give_up(step, cause)
+            self._give_up(self.verdict.after_skip(line, cause))
         elif not report.measured.has_targets:
             say(f"step {step}: the batch has no targets, so no weight changes")
+        if step == self.config.steps and not self.rollback:
+            val_loss = (math.inf if line["val_loss"] is None else line["val_loss"]) if "val_loss" in line else None
+            self._give_up(self.verdict.at_the_end(step, val_loss, self._loss_from))
         self.show(step, f"loss {report.measured.loss:.4f}  {self.pace.after(seconds, self.config.steps - step)}")
 
     def _answer(self, step: int, leap: Leap) -> None:
         """Does what `spikes.action` says. The devices have already skipped the step, if that is it."""
         watch, settings = self.watch, self.config.spikes
         if limit := past_the_limit(watch):
-            failure = giving_up(step, leap, limit, self._what_is_kept())  # on every process, as it waits for them all
-            self.stopping, self.failure = True, self.failure or failure
+            self._give_up(self.verdict.fail(giving_up(step, leap, limit), watch.first_suspect))
         elif settings.action == "rollback":
             warn(f"at step {step} {leap}.")
             sample = self._samples(step).stop + settings.pass_over * self.job.recipe.layout.batch
@@ -190,7 +201,7 @@ class Loop:
 
     def _what_is_kept(self) -> str:
         self.saver.wait()  # or it could name a checkpoint that the save in progress is about to prune
-        return what_is_kept(self.saver.directory, self.watch)
+        return what_is_kept(self.saver.directory, self.verdict.first_suspect)
 
     def _write(self, line: Line) -> None:
         """A recorder that fails is dropped, so that a torn line stays at the end, where a resumed run removes it."""
@@ -201,39 +212,37 @@ class Loop:
                 self.recorders.append(record)
 
     def _validate(self) -> Line:
-        assert self.job.corpus.validation
-        state, data = self.state, self.job.corpus.validation
-        means, targets = evaluate(self.program, state.params, state.frozen, data, self.config.eval.batches)
-        loss = means["loss"]
-        found = ", ".join(f"{name} {value:.4f}" for name, value in ({"loss": loss} | means).items())
+        corpus, batches = self.job.corpus, self.config.eval.batches
+        assert corpus.validation
+        weights = self.program, self.state.params, self.state.frozen
+        if corpus.validation_parts:
+            means, targets = evaluate_parts(*weights, corpus.validation_parts, batches)
+        else:
+            means, targets = evaluate(*weights, corpus.validation, batches)
+        loss, by_part = means["loss"], {f"loss/{name}": name for name in corpus.validation_parts}
+        pooled = {"loss": loss} | {name: value for name, value in means.items() if name not in by_part}
+        found = ", ".join(f"{name} {value:.4f}" for name, value in pooled.items())
         say(f"step {self.step}: " + (f"validation {found}" if targets else "the validation loss counts nothing"))
+        for key, name in by_part.items():
+            say(f"step {self.step}:   on {name} {means[key]:.4f}")
         if number(loss) is not None:
             self.saver.val_losses[self.step] = loss
-        by_part = self._validate_parts()
         self.clock = time.perf_counter()
-        return {f"val_{name}": number(value) for name, value in (means | by_part).items()}
+        return {f"val_{name}": number(value) for name, value in means.items()}
 
-    def _validate_parts(self) -> dict[str, float]:
-        """The loss on each validation set. They share `eval.batches`, so all take as long as the pooled loss."""
-        state, parts, losses = self.state, self.job.corpus.validation_parts, {}
-        for name, data in parts.items():
-            batches = math.ceil(self.config.eval.batches / len(parts))
-            loss = losses[f"loss/{name}"] = evaluate(self.program, state.params, state.frozen, data, batches)[0]["loss"]
-            say(f"step {self.step}:   on {name} {loss:.4f}")
-        return losses
-
-    def _give_up(self, step: int, cause: str) -> None:
-        self.stopping = True
-        if self.job.recipe.own:
-            advice = "Lower the learning rate, or try precision.compute bfloat16 or precision.keep_fp32."
-            if self.skips == step:
-                advice = "No step has worked. Check the data and its labels, or try precision.compute float32."
-        else:
-            advice = f"For the cause and a fix, run: jaxhp audit --out {shlex.quote(str(self.saver.directory.path))}"
-        self.failure = self.failure or RunError(
-            f"{self.skips} steps in a row were skipped, up to step {step}: {cause}. Older checkpoints are kept. "
-            + advice
+    def _loss_from(self, first_sample: int) -> float:
+        """Of the training batch that starts there, under the present weights."""
+        program, batch = self.program, self.job.read_samples(first_sample + self.program.own_rows)
+        means = cluster.call(
+            program.evaluate, self.state.params, self.state.frozen, program.place_batch(batch), np.int32(0)
         )
+        return float(jax.device_get(means["loss"]).value)
+
+    def _give_up(self, failure: Failure | None) -> None:
+        if failure:
+            self.saver.wait()  # as in `_what_is_kept`
+            error = RunError(f"{failure['cause']} {way_back(self.saver.directory, failure)}")
+            self.stopping, self.failure = True, self.failure or error
 
     def _save(self) -> None:
         self._record_until(0)
@@ -241,7 +250,7 @@ class Loop:
             return
         with self._failing_later():
             self.saver.sync_metrics()
-        self.saver.save(self.state, self.step, self.samples, self.skips, self.watch)
+        self.saver.save(self.state, self.step, self.samples, self.verdict)
         self.clock = time.perf_counter()
 
 

@@ -26,9 +26,9 @@ def watch_from(start: Start, directory: RunDirectory, settings: SpikeSettings) -
     return SpikeWatch.after_lines(settings, cluster.exchange(latest)[0], start.step)
 
 
-def what_is_kept(directory: RunDirectory, watch: SpikeWatch) -> str:
+def what_is_kept(directory: RunDirectory, first_suspect: int) -> str:
     """A sentence on the checkpoint from before the spike."""
-    earlier = ways_back(directory.steps(), watch.first_suspect)
+    earlier = ways_back(directory.steps(), first_suspect)
     if not earlier:
         return "There is no checkpoint from before it."
     path = directory.spelled_out(str(directory.checkpoint(earlier[-1])))
@@ -45,10 +45,10 @@ def past_the_limit(watch: SpikeWatch) -> str | None:
     return None
 
 
-def giving_up(step: int, leap: Leap, limit: str, kept: str) -> RunError:
-    return RunError(
+def giving_up(step: int, leap: Leap, limit: str) -> str:
+    return (
         f"at step {step} {leap}, and {limit}. Start a new run from a good checkpoint, with --fork and a lower learning "
-        f"rate, or raise that limit, or go on regardless with --spikes.action warn. {kept}"
+        f"rate, or raise that limit, or go on regardless with --spikes.action warn."
     )
 
 

@@ -2,15 +2,14 @@
 
 import os
 import shlex
-import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxhp.config.flat import given
+from jaxhp.config.flat import flag, given
 from jaxhp.config.recipe import Recipe
 from jaxhp.config.settings import Config
 from jaxhp.config.yaml_file import as_config
@@ -20,9 +19,10 @@ from jaxhp.model.custom import CustomGPT
 from jaxhp.runtime import cluster
 from jaxhp.runtime.host import settings_restored
 from jaxhp.runtime.launch import start_runtime
-from jaxhp.runtime.signals import deferred_signals
+from jaxhp.runtime.signals import deferred_signals, passed_on
 from jaxhp.storage import metrics_file
 from jaxhp.storage.bucket_run import open_run
+from jaxhp.storage.failure import failure_at, refuse_failed
 from jaxhp.storage.retention import require_room
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.storage.tensorboard import events
@@ -76,6 +76,7 @@ class Result:
         return None
 
 
+@passed_on()
 @settings_restored()
 def train(
     config: Config | str | os.PathLike | None = None,
@@ -105,9 +106,10 @@ def train(
       The run directory, the last step with its losses, and the trained model.
 
     Raises:
-      InputError: for a bad setting, file or example, and for a model that this layout would train differently.
-      RunError: if the run fails. With several processes a failure ends the process instead.
-      KeyboardInterrupt: after saving on a signal.
+      InputError: for a bad setting, file or example, for a model that this layout would train differently, and for a
+        change to a run that is finished.
+      RunError: if the run fails, or ended in failure before. With several processes that ends the process instead.
+      KeyboardInterrupt: after saving on a signal, also if the run has finished meanwhile.
 
     Example:
       >>> def loss(model, example):
@@ -128,6 +130,7 @@ def train(
             require_same_job(job)
             program = own.program(job.recipe, job.mesh)
         directory = shared_directory(job.directory)
+        directory.probe()
         with directory.claimed() if cluster.leads() else nullcontext():
             require_same_directory(directory)
             step, state = _train_in(directory, job, program, callbacks)
@@ -147,19 +150,26 @@ def _train_in(
     """Returns the step that the run has reached, and its state."""
     with cluster.no_timeout():
         from jaxhp.storage.checkpoints import Checkpointer
+        from jaxhp.training.code import code_of
+        from jaxhp.training.finished import refuse_what_is_not_done
         from jaxhp.training.loop import Loop
         from jaxhp.training.rollback import rolled_back, what_is_kept
         from jaxhp.training.saver import Saver
         from jaxhp.training.signature import checked_start
+        from jaxhp.training.start import agreed_manifest
         from jaxhp.training.summary import announce
 
         config, checkpointer = job.recipe.config, Checkpointer(program)
         job, start = checked_start(job, program, checkpointer)
-        job = replace(job, corpus=start.corpus)
+        job = replace(job, corpus=start.corpus, code=code_of(job.own, program))
         if job.source:
             job.source.release()
         if start.step < job.last_step:  # a user's code may refuse this layout, which must not be stored with the run
             program.step.trace(start.state, program.abstract_batch())
+    manifest = agreed_manifest(directory, start.step) if start.step else None
+    if manifest and start.step >= job.last_step:
+        refuse_failed(directory, manifest)
+        refuse_what_is_not_done(job, manifest)
     if start.step >= config.steps:
         advice = _to_go_on(directory, job.recipe, start.step)
         say(f"The run in {directory.path} is finished, at step {start.step}. {advice}")
@@ -174,33 +184,35 @@ def _train_in(
         require_room(directory, checkpointer.size, steps, config.checkpoint, once)
     announce(job, program)
     say(f"{'run':<8}{directory.path}" + (f", resumed after step {start.step}" if start.step else ""))
-    with directory.followed(), ExitStack() as stack:
-        received = stack.enter_context(deferred_signals())
+    failure = cluster.exchange(failure_at(directory, manifest) if manifest else None)[0]
+    if failure:
+        warn(f"the run has failed, unless its next steps work: {failure['cause']}")
+    with deferred_signals() as received, directory.followed():
         while True:
             with _opened(directory, job, start) if cluster.leads() else nullcontext() as record:
                 cluster.exchange()
                 recorders = [record, *callbacks] if record else []
-                loop = Loop(job, program, Saver(job, directory, checkpointer, start), start, recorders, received)
+                saver = Saver(job, directory, checkpointer, start)
+                loop = Loop(job, program, saver, start, recorders, received, failure)
                 loop.run()
             if not loop.rollback:
                 break
             rollbacks = [*loop.watch.record["rollbacks"], loop.rollback]
             del loop  # the devices may have no room for two states
             with cluster.no_timeout():
-                start = rolled_back(job, directory, program, checkpointer, rollbacks)
+                start, failure = rolled_back(job, directory, program, checkpointer, rollbacks), None
 
     if began := loop.watch.record["began"]:
-        warn(f"the run has yet to recover from the spike at step {began}. {what_is_kept(directory, loop.watch)}")
+        kept = what_is_kept(directory, loop.verdict.first_suspect)
+        warn(f"the run has yet to recover from the spike at step {began}. {kept}")
     if loop.step >= config.steps:
         say(f"Finished and saved at step {loop.step}. {_to_go_on(directory, job.recipe, loop.step)}")
     elif loop.step == 0:
         say(f"Stopped before step 1. To start: {_command(directory, job.recipe)}")
     else:
         say(f"Stopped and saved at step {loop.step} of {config.steps}. To resume: {_command(directory, job.recipe)}")
-    signals = [number for numbers in cluster.exchange(received) for number in numbers]
-    # A scheduler must not requeue a run that has finished, but Ctrl-C still ends the script that called it.
-    if signals and (loop.step < config.steps or signal.SIGINT in signals):
-        raise Interrupted(signals[0])
+    if signals := [number for numbers in cluster.exchange(received) for number in numbers]:
+        raise Interrupted(*signals, finished=loop.step >= config.steps)
     return loop.step, loop.state
 
 
@@ -211,14 +223,15 @@ def _command(directory: RunDirectory, recipe: Recipe) -> str:
 
 
 def _to_go_on(directory: RunDirectory, recipe: Recipe, step: int) -> str:
-    """A schedule that would reach a rate of 0 is stretched too, or the added steps would train nothing."""
+    """The schedule is stretched too, or the added steps would train at its final rate."""
     steps, schedule = 2 * step, recipe.schedule
-    if recipe.own:
-        return f"To go on: {_command(directory, recipe)} and more steps."
-    advice = f"To go on: {_command(directory, recipe)} --steps {steps}"
-    if schedule.kind != "constant" and schedule.floor == 0 and schedule.decay < steps:
-        advice += f" --optimizer.decay-steps {steps}"
-    return advice
+    keys = ["steps"]
+    if "optimizer" not in recipe.own and schedule.kind != "constant" and schedule.decay < steps:
+        keys.append("optimizer.decay_steps")
+    if not recipe.own:
+        return f"To go on: {_command(directory, recipe)} " + " ".join(f"{flag(key)} {steps}" for key in keys)
+    asks = [f"{key}={steps}" for key in keys] + ["a schedule that lasts as long"] * ("optimizer" in recipe.own)
+    return f"To go on: {_command(directory, recipe)}, {' and '.join(asks)}."
 
 
 @contextmanager

@@ -13,8 +13,8 @@ from jaxhp.storage import retention
 from jaxhp.storage.checkpoints import Checkpointer
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.training.setup import Job
-from jaxhp.training.spikes import SpikeWatch
 from jaxhp.training.start import Start
+from jaxhp.training.verdict import Verdict
 
 
 class Saver:
@@ -50,7 +50,7 @@ class Saver:
         if cluster.leads():
             self.directory.publish()
 
-    def save(self, state: State, step: int, samples: int, skips: int, watch: SpikeWatch) -> None:
+    def save(self, state: State, step: int, samples: int, verdict: Verdict) -> None:
         """Starts to save that step, and returns. No step is tried twice, as a failed save may still be writing."""
         if step == self._begun_step:
             return
@@ -58,20 +58,18 @@ class Saver:
         self._begun_step = step
         path, val_losses, guard = self.directory.checkpoint(step), dict(self.val_losses), self.directory.require_claim
         if state.frozen and not self._frozen:
-            if cluster.leads():
-                self.directory.make_way(self.directory.frozen, "old")
-            self._frozen = self._checkpointer.save_frozen(self.directory.frozen, state, guard)
+            self._frozen = self._checkpointer.save_frozen(self.directory, state)
         if cluster.leads():
             self.directory.make_way(path, "other")
-        finish = self._checkpointer.start_saving(path, state, guard, **self._facts(step, samples, skips, watch))
-        suspect = watch.keep_before
+        finish = self._checkpointer.start_saving(path, state, guard, **self._facts(step, samples, verdict))
+        suspects, skips = verdict.keep_before, verdict.skips
 
         def finish_and_prune() -> None:
             finish()
             self.saved_step = step
             # While steps are being skipped the weights may have diverged, and the older ones are the way back.
             if cluster.leads() and not skips:
-                retention.prune(self.directory, step, val_losses, self._rules, suspect)
+                retention.prune(self.directory, step, val_losses, self._rules, suspects)
 
         background = ThreadPoolExecutor(1, "jaxhp-save")
         self._writing = background.submit(copy_context().run, finish_and_prune)
@@ -90,12 +88,12 @@ class Saver:
             writing.result()
             cluster.exchange()
 
-    def _facts(self, step: int, samples: int, skips: int, watch: SpikeWatch) -> dict[str, Any]:
+    def _facts(self, step: int, samples: int, verdict: Verdict) -> dict[str, Any]:
         job = self._job
         return {
             "step": step,
             "samples": samples,
-            "skips": skips,
+            "skips": verdict.skips,
             "cursors": job.corpus.cursors(samples),
             "data": job.corpus.fingerprint,
             "windows": len(job.corpus.train),
@@ -104,7 +102,9 @@ class Saver:
             "tokenizer": job.tokenizer.identity if job.tokenizer else None,
             "frozen": self._frozen,
             "provenance": job.provenance,
-            "spikes": watch.record,
+            "spikes": verdict.watch.record | {"rise": verdict.rise.record},
+            "failure": verdict.failure,
+            "code": job.code,
             "changed_after": self._changed_after,
             "device": device_name(job.mesh.devices.flat[0]),
             "signature": job.signature,

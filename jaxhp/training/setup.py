@@ -1,6 +1,6 @@
 """From settings to a checked job. Refusals of bad input come from here, before anything compiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import jax
@@ -44,6 +44,7 @@ class Job:
     provenance: Provenance
     inherited: Flat  # the settings that the user did not give
     signature: str | None = None  # of an exact run, once it has trained its test steps
+    code: dict[str, str] = field(default_factory=dict)  # as in the manifest, once `own` has been traced
 
     @property
     def last_step(self) -> int:
