@@ -8,11 +8,20 @@ import unicodedata
 from collections.abc import Iterable
 from types import ModuleType
 
+from jaxhp.urls import redacted
+
 _ALIKE = 0.75  # difflib's ratio for two swapped letters in four
 _STORAGE_FAULTS = (errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.EHOSTDOWN)
 
 
-class InputError(ValueError):
+class _Message(Exception):
+    """Holds no secret of a URL that it quotes."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redacted(message))
+
+
+class InputError(_Message, ValueError):
     """A setting, an argument or a file is wrong, so the same call would fail again.
 
     The message names the cause and the fix. It is a `ValueError`. The command line prints it and exits with status 2.
@@ -26,7 +35,7 @@ class InputError(ValueError):
     """
 
 
-class RunError(RuntimeError):
+class RunError(_Message, RuntimeError):
     """A run or a check failed on valid input: the loss diverged, a checkpoint is damaged, or the storage failed.
 
     The message names the cause. It is a `RuntimeError`. The command line prints it and exits with status 1.
@@ -97,7 +106,7 @@ def odd_space(text: str) -> str | None:
 
 def first_line(error: BaseException, limit: int = 300) -> str:
     """Returns the first line of a library's error, to quote in a message."""
-    return str(error).strip().split("\n")[0][:limit] or type(error).__name__
+    return redacted(str(error)).strip().split("\n")[0][:limit] or type(error).__name__
 
 
 def require_extra(module: str, extra: str) -> ModuleType:

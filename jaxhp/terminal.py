@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from typing import TextIO, cast
 
 from jaxhp.errors import RunError
+from jaxhp.urls import redacted
 
 _PLAIN_EVERY_SECONDS = 5
 _muted = ContextVar("jaxhp.muted", default=False)
@@ -82,7 +83,7 @@ def answer(text: str, end: str = "\n") -> None:
 
 def shown(message: str) -> str:
     """Fit for a terminal or a log, whatever names it quotes."""
-    return "\n".join(map(printable, message.split("\n")))
+    return "\n".join(map(printable, redacted(message).split("\n")))
 
 
 def printable(text: str) -> str:

@@ -4,6 +4,8 @@
 #
 # For another number of nodes change `completions`, `parallelism` and --distributed.processes together. The pods
 # need no access to the Kubernetes API.
+#
+# Kubernetes starts pods one by one. Where nodes are scarce, use a gang scheduler such as Kueue, which starts all or none.
 apiVersion: v1
 kind: Service
 metadata:
@@ -47,9 +49,12 @@ spec:
           args:
             - /shared/config.yaml
             - --out=/shared/run
+            - --platform=gpu # fails, and does not train on the CPU, if JAX cannot use the GPUs
             - --distributed.coordinator=jaxhp-0.jaxhp:7000
             - --distributed.processes=2
             - --distributed.process-id=$(JOB_COMPLETION_INDEX)
+          env:
+            - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64} # where GKE mounts the driver
           resources:
             requests: {cpu: "32", memory: 256Gi} # a save holds 12 bytes a parameter, shared among the pods
             limits:

@@ -13,6 +13,7 @@
 #SBATCH --ntasks-per-node=8
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=4:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
@@ -49,9 +50,14 @@ fitted=$(jaxhp fit "$@" --devices "$devices" --per-process "$devices_per_task") 
 read -r mesh tasks <<<"$fitted"
 echo "The mesh $mesh takes $((tasks * devices_per_task)) of the job's $devices devices."
 
+# With GPUs, a JAX that cannot use them fails, and does not train on the CPU.
+platform=()
+[[ ${SLURM_GPUS_ON_NODE:-0} == 0 || $JAX_PLATFORMS ]] || platform=(--platform gpu)
+
 srun --ntasks "$tasks" --ntasks-per-node "$tasks_per_node" --nodes $(((tasks + tasks_per_node - 1) / tasks_per_node)) \
     ${SLURM_GPUS_ON_NODE:+--gpus-per-node "$SLURM_GPUS_ON_NODE"} \
-    jaxhp train "$@" --mesh "$mesh" --distributed.auto --distributed.local-devices "$devices_per_task" &
+    jaxhp train "${platform[@]}" "$@" --mesh "$mesh" --distributed.auto \
+    --distributed.local-devices "$devices_per_task" &
 srun=$!
 
 [[ $warned ]] || wait "$srun" # a signal ends the wait early

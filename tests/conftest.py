@@ -46,7 +46,9 @@ def private_caches(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_cloud_clients(monkeypatch):
     """They would look for credentials on the network. Tests run them in a namespace: see `storage/buckets.py`."""
-    monkeypatch.setattr("jaxhp.files.remote._filesystem", lambda scheme: pytest.fail(f"a {scheme}:// client was made"))
+    monkeypatch.setattr(
+        "jaxhp.files.remote._filesystem", lambda scheme, **_: pytest.fail(f"a {scheme}:// client was made")
+    )
 
 
 @pytest.fixture(scope="session")

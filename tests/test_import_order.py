@@ -24,6 +24,6 @@ def test_the_table_lists_every_package():
 
 @pytest.mark.parametrize("package", ORDER)
 def test_a_package_imports_only_those_below_it(package):
-    allowed = {*ORDER[ORDER.index(package) :], "errors", "terminal"}
+    allowed = {*ORDER[ORDER.index(package) :], "errors", "terminal", "urls"}
     upward = {path.name: imported_packages(path) - allowed for path in ROOT.glob(f"jaxhp/{package}/*.py")}
     assert {name: found for name, found in upward.items() if found} == {}

@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 from jaxhp.config.rules import Binding, Declaration, Rules
 from jaxhp.config.settings import Config, Section
 from jaxhp.errors import InputError, did_you_mean, odd_space
+from jaxhp.urls import redacted
 
 Flat = dict[str, Any]
 
@@ -49,21 +50,20 @@ TEXT_KEYS = {key for key, field in FIELDS.items() if _holds_text(field.annotatio
 _GROUPS = {section.__name__: key for key, field in _FIELDS_AND_GROUPS.items() if (section := _section(field))}
 
 
-class SettingError(ValidationError, InputError):  # type: ignore[misc]
-    """A setting that is unknown or has a bad value: an `InputError` that is also pydantic's `ValidationError`."""
-
-    def __str__(self) -> str:
-        first = self.errors()[0]
-        path = [_GROUPS.get(self.title, ""), *first["loc"]]
-        key, value = ".".join(part for part in path if part and isinstance(part, str)), first["input"]
-        if first["type"] in ("extra_forbidden", "no_such_attribute"):
-            return f"{key} must be nested, as in {nest({key: value})!r:.100}." if key in FIELDS else _unknown(key)
-        rule = first["msg"].removeprefix("Input ").removeprefix("Value error, ").split(", unable to")[0]
-        if first["type"] == "string_unicode":
-            rule = "should be valid UTF-8"
-        if isinstance(value, str) and (space := odd_space(value)):
-            rule += f", but holds {space}"
-        return f"{key or 'the config'} is {value!r:.60}: it {rule}."
+def setting_error(error: ValidationError) -> InputError:
+    """Says which setting is unknown or has a bad value."""
+    first = error.errors()[0]
+    path = [_GROUPS.get(error.title, ""), *first["loc"]]
+    key, value = ".".join(part for part in path if part and isinstance(part, str)), first["input"]
+    if first["type"] in ("extra_forbidden", "no_such_attribute"):
+        nested = f"{key} must be nested, as in {redacted(repr(nest({key: value}))):.100}."
+        return InputError(nested if key in FIELDS else _unknown(key))
+    rule = first["msg"].removeprefix("Input ").removeprefix("Value error, ").split(", unable to")[0]
+    if first["type"] == "string_unicode":
+        rule = "should be valid UTF-8"
+    if isinstance(value, str) and (space := odd_space(value)):
+        rule += f", but holds {space}"
+    return InputError(f"{key or 'the config'} is {redacted(repr(value)):.60}: it {rule}.")
 
 
 def flag(key: str) -> str:
@@ -88,7 +88,8 @@ def flatten(nested: Mapping[Any, Any], prefix: str = "") -> Flat:
         elif value is None or isinstance(value, Mapping):
             found = flatten(value or {}, key + ".")
         else:
-            raise InputError(f"{key} is {value!r:.60}, but it is a group of settings. Set one, such as {inside[0]}.")
+            shown = redacted(repr(value))
+            raise InputError(f"{key} is {shown:.60}, but it is a group of settings. Set one, such as {inside[0]}.")
         if twice := found.keys() & flat.keys():
             raise InputError(f"{min(twice)} is set twice. Keep one.")
         flat |= found

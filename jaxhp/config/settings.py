@@ -88,10 +88,9 @@ def _as_input_error() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        from jaxhp.config.flat import SettingError  # its message needs every section, so it comes after them
+        from jaxhp.config.flat import setting_error  # its message needs every section, so it comes after them
 
-        details: Any = error.errors()
-        raise SettingError.from_exception_data(error.title, details) from None
+        raise setting_error(error) from None
 
 
 class Section(BaseModel):

@@ -10,20 +10,23 @@ import os
 import posixpath
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from jaxhp.errors import InputError, first_line, require_extra
 from jaxhp.terminal import warn
+from jaxhp.urls import split_login
 
 PATIENCE_SECONDS = 300.0  # with a server that has answered before
 BLOCK = 2**23  # bytes that one request reads
 _PACKAGES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "")}  # and jaxhp's extra for each
-_REFUSALS = {FileNotFoundError: errno.ENOENT, FileExistsError: errno.EEXIST, PermissionError: errno.EACCES}
 
 Result = TypeVar("Result")
 _answered: set[str] = set()  # the schemes whose servers have
+_logins: dict[str, str] = {}  # those that URLs held, by `_store`
 
 
 def is_url(name: object) -> bool:
@@ -35,11 +38,23 @@ class RemotePath:
     """A URL. Its methods raise OSError, whatever the client library raises.
 
     One that comes from a listing of files also knows the file's `size`, and its `version`, which changes with it.
+    A login in the URL is taken out, and used for every path in that bucket.
     """
 
     url: str
     size: int = field(default=0, compare=False)
     version: str = field(default="", compare=False)
+
+    def __post_init__(self) -> None:
+        url, login = split_login(self.url)
+        object.__setattr__(self, "url", url)
+        if login:
+            _logins[self._store] = login
+
+    def __reduce__(self) -> tuple[type["RemotePath"], tuple[str, int, str]]:
+        """A worker process needs the login too."""
+        login = _logins.get(self._store)
+        return RemotePath, (f"{self.scheme}://{login}@{self.key}" if login else self.url, self.size, self.version)
 
     def __str__(self) -> str:
         return self.url
@@ -137,10 +152,37 @@ class RemotePath:
         self.write_bytes(b"")
 
     def unlink(self) -> None:
-        remove([self])
+        with suppress(FileNotFoundError):
+            self._call(lambda store: store.rm_file(self.key))
+
+    def remove_files(self, but: "RemotePath") -> None:
+        """Removes those below this folder, many to a request. S3 reports success even for those that it refuses."""
+        if keys := [file.key for file in self.files() if file != but]:
+            self._call(lambda store: store.rm(keys))
+        for file in self.files():
+            if file != but:
+                file.unlink()
+
+    def remove_if_empty(self) -> None:
+        """In a bucket with a hierarchical namespace, a folder outlives its files."""
+        if self.exists() and not self.files():
+            with suppress(FileNotFoundError):
+                self._call(lambda store: store.rm(self.key, recursive=True))
 
     def copy_to(self, other: "RemotePath") -> None:
         self._call(lambda store: store.cp_file(self.key, other.key))
+
+    @property
+    def _store(self) -> str:
+        return f"{self.scheme}://{self.parts[0]}"
+
+    @property
+    def _credentials(self) -> dict[str, str]:
+        """As the client takes them. With none it looks in the environment."""
+        if not (login := _logins.get(self._store)):
+            return {}
+        user, _, secret = map(unquote, login.rpartition(":"))
+        return {"key": user, "secret": secret} if self.scheme == "s3" else {"token": secret}
 
     def _listed(self, key: str, info: dict[str, Any]) -> "RemotePath":
         version = next((info[name] for name in ("ETag", "etag", "generation", "blob_id") if info.get(name)), "")
@@ -154,18 +196,16 @@ class RemotePath:
 
     def _call(self, request: Callable[[Any], Result]) -> Result:
         """Makes a request of the URL's filesystem, and makes it again for as long as an outage may pass."""
-        store, began, warned = _filesystem(self.scheme), time.monotonic(), False
+        store, began, warned = _filesystem(self.scheme, **self._credentials), time.monotonic(), False
         while True:
             try:
                 result = request(store)
                 _answered.add(self.scheme)
                 return result
-            except tuple(_REFUSALS) as error:
-                code = next(code for kind, code in _REFUSALS.items() if isinstance(error, kind))
-                cause = first_line(error, 160) if code == errno.EACCES else os.strerror(code)
-                raise OSError(code, cause, self.url) from None
             except Exception as error:  # each client has kinds of its own
                 waited, cause = time.monotonic() - began, first_line(error, 160)
+                if code := _refusal(error):
+                    raise OSError(code, cause if code == errno.EACCES else os.strerror(code), self.url) from None
                 is_bad_request = getattr(error, "errno", None) == errno.EINVAL
                 if is_bad_request or self.scheme not in _answered or waited > PATIENCE_SECONDS:
                     raise OSError(errno.EIO, cause, self.url) from None
@@ -178,18 +218,23 @@ class RemotePath:
 AnyPath = Path | RemotePath
 
 
-def remove(files: list[RemotePath]) -> None:
-    """Removes files of one bucket, many to a request."""
-    if files:
-        files[0]._call(lambda store: store.rm([file.key for file in files]))
+def _refusal(error: Exception) -> int | None:
+    """The error's number, if the server has answered and would answer so again."""
+    if isinstance(error, FileNotFoundError | FileExistsError):
+        return errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EEXIST
+    # Where the Hub's client has the status, and where gcsfs has it. For 403, gcsfs has only a word.
+    status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "code", None)
+    if isinstance(error, PermissionError) or status in (401, 403) or str(error).startswith("Forbidden"):
+        return errno.EACCES
+    return None
 
 
-def _filesystem(scheme: str) -> Any:
+def _filesystem(scheme: str, **credentials: str) -> Any:
     require_extra(*_PACKAGES[scheme])
     import fsspec
 
     # Other processes write there too, so no listing stays true.
-    return fsspec.filesystem(scheme, **({} if scheme == "hf" else {"use_listings_cache": False}))
+    return fsspec.filesystem(scheme, **credentials, **({} if scheme == "hf" else {"use_listings_cache": False}))
 
 
 class _Ranges(io.RawIOBase):

@@ -195,19 +195,6 @@ def _plan(module: nnx.Module, casts: Casts, rules: dict[int, Rule], dtype: np.dt
     return Plan(casts, probed=not casts.all_float32)
 
 
-def _blank(kind: Any) -> nnx.Module:
-    """Makes an empty module for an older pickle, which calls this by name and holds the casts in `jaxhp_casts`."""
-
-    def restore(module: Any, state: dict[str, Any]) -> None:
-        kind.__setstate__(module, state)
-        module.__class__ = kind
-        inputs, dtypes = module.jaxhp_casts
-        parameters = tuple((path, Rule(dtype, dtype)) for path, dtype in dtypes)
-        wrap(module, Plan(Casts(FLOAT32, parameters, inputs, all_float32=False), probed=False))
-
-    return object.__new__(type(kind)(kind.__name__, (kind,), {"__setstate__": restore}))
-
-
 def _refuse_overflow(nodes: list[Node], rules: dict[int, Rule]) -> None:
     for node in nodes:
         if isinstance(node.value, nnx.Param) and rules[id(node.value)].stored == jnp.float16:

@@ -18,7 +18,6 @@ FLOAT32 = np.dtype("float32")
 NORMS = (nnx.LayerNorm, nnx.RMSNorm, nnx.BatchNorm, nnx.GroupNorm, nnx.InstanceNorm)
 # The attribute that marks what was built in an `fp32_scope`. Without the prefix, `ToNNX` would take it for a variable.
 IN_SCOPE = "to_nnx__jaxhp_fp32"
-SCOPE_MARKS = (IN_SCOPE, "jaxhp_fp32")  # older pickles hold the second
 
 Selector = nnx.Module | type | str  # a layer, its type, its type's name or a pattern of paths
 Selectors = Selector | Collection[Selector] | None
@@ -124,7 +123,7 @@ def node_rules(
         releaser = next((selector for selector in released if _covers(selector, node)), None)
         if keeper is not None:
             rules[id(node.value)] = Rule(FLOAT32, FLOAT32, f"keep-fp32 {_show(keeper)}")
-        elif any(getattr(above.value, mark, False) for above in node.lineage() for mark in SCOPE_MARKS):
+        elif any(getattr(above.value, IN_SCOPE, False) for above in node.lineage()):
             rules[id(node.value)] = Rule(FLOAT32, FLOAT32, "fp32_scope")
         elif protection and releaser is None:
             rules[id(node.value)] = Rule(FLOAT32, FLOAT32, protection)

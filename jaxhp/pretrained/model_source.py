@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from jaxhp.config.flat import Flat, SettingError, build, given
+from jaxhp.config.flat import Flat, build, given
 from jaxhp.config.resume import with_older
 from jaxhp.data.tokenizer import Tokenizer, load_saved, load_tokenizer
 from jaxhp.data.tokenizer_files import has_tokenizer
@@ -118,9 +118,10 @@ def find_model(name: str | os.PathLike) -> ModelSource:
     if not config:
         raise InputError(f"{name} has no config.json, so it is no model that jaxhp can load.")
     name, described = str(run.path) if run else name, read_json(config)
+    found = settings_from(described, name)
     try:
-        settings = given(build(settings_from(described, name)))
-    except SettingError as error:
+        settings = given(build(found))
+    except InputError as error:
         raise InputError(f"{config}: {error}") from None
     provenance = Provenance(config=text_part(described))
     if provenance["config"] == described:

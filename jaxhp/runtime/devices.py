@@ -99,7 +99,7 @@ def _start(platform: str, host_devices: int) -> list[jax.Device]:
         host.request_devices(host_devices)  # only JAX's own client reaches the other processes
     on_cpu = host.expected_platform(platform) == "cpu" or jax.config.values["jax_platforms"] == "cpu"
     try:
-        with host.starting_flags(on_cpu, several_devices=host_devices > 1):
+        with host.starting_flags(on_cpu):
             return jax.devices(None if platform == "auto" else platform)
     except RuntimeError as error:
         if platform in _INSTALL:

@@ -6,7 +6,6 @@ The settings that only make a run faster or quieter belong to the command: see `
 import contextlib
 import logging
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -25,7 +24,6 @@ _CPU_TIMEOUTS = {
     "xla_cpu_collective_call_warn_stuck_timeout_seconds": 600,
     "xla_cpu_collective_call_terminate_timeout_seconds": 7200,
 }
-_TIMEOUTS_KNOWN = jax.__version_info__ < (0, 13)  # XLA ends the process on a flag that it does not know
 _CLUSTER_SETTINGS = ("jax_enable_compilation_cache", "jax_traceback_in_locations_limit")
 _GOOGLE = "0x1ae0"  # the PCI vendor of newer TPUs, which have no /dev/accel0
 
@@ -34,21 +32,21 @@ def expected_platform(platform: str) -> str:
     """The `platform` setting, with `auto` resolved by this machine's hardware. It does not start JAX."""
     if platform != "auto":
         return platform
-    if shutil.which("nvidia-smi") and Path("/dev/nvidiactl").exists():
+    if Path("/dev/nvidiactl").exists():  # a container may have the device without the driver's tools
         return "gpu"
     vendors = (path.read_text().strip() for path in Path("/sys/class/vfio-dev").glob("*/device/vendor"))
     return "tpu" if Path("/dev/accel0").exists() or _GOOGLE in vendors else "cpu"
 
 
 @contextmanager
-def starting_flags(on_cpu: bool, several_devices: bool) -> Iterator[None]:
+def starting_flags(on_cpu: bool) -> Iterator[None]:
     """Sets `XLA_FLAGS` while JAX starts. XLA reads that once, so a later call has no effect.
 
-    On CPU it adds the timeouts, unless one device can do without and JAX may not know them. The user's flags win.
+    On CPU it adds the timeouts. The user's flags win.
     On every platform it drops blanks, which XLA would take for the name of a file, and end the process.
     """
     before = os.environ.get("XLA_FLAGS")
-    timeouts = _CPU_TIMEOUTS if on_cpu and (several_devices or _TIMEOUTS_KNOWN) else {}
+    timeouts = _CPU_TIMEOUTS if on_cpu else {}
     ours = [f"--{name}={value}" for name, value in timeouts.items() if name not in user_flags()]
     os.environ["XLA_FLAGS"] = " ".join([*ours, user_text()]).strip()
     try:

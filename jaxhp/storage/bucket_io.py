@@ -4,6 +4,7 @@ Orbax cannot reach S3, so this uses TensorStore, as Orbax does. Each process wri
 own, and the leading one joins them without copying. Each reads only the chunks that its devices need.
 """
 
+import errno
 import json
 import math
 import os
@@ -21,9 +22,9 @@ from jaxhp.files import remote
 from jaxhp.files.remote import RemotePath
 from jaxhp.parallel.weights import Arrays
 from jaxhp.runtime import cluster
-from jaxhp.storage.checkpoint_folder import UNFINISHED, Guard
+from jaxhp.storage.checkpoint_folder import METADATA, UNFINISHED, Guard
 from jaxhp.storage.manifest import MANIFEST
-from jaxhp.storage.orbax_io import Saver
+from jaxhp.storage.orbax_io import Saver, root_cause
 
 _HANDLERS = "orbax.checkpoint._src.handlers"
 _CHUNK_BYTES = 2**26  # at most, since a reader of any part of a chunk fetches all of it
@@ -69,7 +70,7 @@ def start_writing(
                 _join_databases(path / name, context)
                 (path / name / "_METADATA").write_bytes(_tree_metadata(names[name]))
             guard()
-            (path / "_CHECKPOINT_METADATA").write_bytes(_checkpoint_metadata(list(trees)))
+            (path / METADATA).write_bytes(_checkpoint_metadata(list(trees)))
             (path / MANIFEST).write_bytes(json.dumps(manifest).encode())
             (path / UNFINISHED).unlink()
 
@@ -99,9 +100,27 @@ def storage_failed(error: BaseException, path: RemotePath) -> bool:
     if not _DAMAGE.match(str(error)):
         return True
     try:
-        return (path / UNFINISHED).exists() or not (path / MANIFEST).exists()
-    except OSError:
+        # TensorStore has credentials of its own, and its word for a token that has expired is one of those for damage.
+        manifest = _await(_opened(path).read(MANIFEST), path)
+        return manifest.state != "value" or (path / UNFINISHED).exists()
+    except (OSError, ValueError):
         return True
+
+
+def probe(file: RemotePath) -> None:
+    """Writes, reads and deletes it. Raises OSError, as `remote` does."""
+    try:
+        store = _opened(file.parent, patience=3 * _LONGEST_DELAY)
+        _await(store.write(file.name, file.name), file)
+        _await(store.read(file.name), file)
+        _await(store.write(file.name, None), file)
+    except ValueError as error:
+        is_refused = re.match("PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|NOT_FOUND", str(error))
+        raise OSError(errno.EACCES if is_refused else errno.EIO, root_cause(error)) from None
+
+
+def _opened(folder: RemotePath, patience: float | None = None) -> ts.KvStore:
+    return _await(ts.KvStore.open(_database(folder)["base"], context=_context(patience)), folder)
 
 
 def _write_shards(folder: RemotePath, arrays: Mapping[str, _Shards], context: ts.Context) -> None:
@@ -151,9 +170,9 @@ def _database(folder: RemotePath, **options: object) -> dict[str, Any]:
     return {"driver": "ocdbt", "base": base, "cache_pool": "cache_pool#nodes", **options}
 
 
-def _context() -> ts.Context:
-    """As patient with an outage as `remote` is."""
-    tries = math.ceil(remote.PATIENCE_SECONDS / _LONGEST_DELAY)
+def _context(patience: float | None = None) -> ts.Context:
+    """As patient with an outage as `remote` is, unless that is given in seconds."""
+    tries = math.ceil((patience or remote.PATIENCE_SECONDS) / _LONGEST_DELAY)
     retries = {"max_retries": tries, "initial_delay": "1s", "max_delay": f"{_LONGEST_DELAY}s"}
     nodes = {"total_bytes_limit": 10**8}
     return ts.Context(

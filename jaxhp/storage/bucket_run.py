@@ -10,6 +10,7 @@ import itertools
 import re
 import shutil
 import tempfile
+import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,15 +19,16 @@ from pathlib import Path
 from jaxhp.config.flat import Flat
 from jaxhp.config.yaml_file import read_settings
 from jaxhp.errors import InputError, file_error
-from jaxhp.files import remote, runs
+from jaxhp.files import runs
 from jaxhp.files.paths import absolute
 from jaxhp.files.remote import AnyPath, RemotePath, is_url
 from jaxhp.storage import checkpoint_folder, metrics_file
-from jaxhp.storage.checkpoint_folder import UNFINISHED
+from jaxhp.storage.checkpoint_folder import METADATA, UNFINISHED
 from jaxhp.storage.lease import Lease
 from jaxhp.storage.manifest import unless_damaged
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.terminal import warn
+from jaxhp.urls import split_login
 
 _LEASE = ".lease"
 _FETCHED = re.compile(r"config.*\.yaml|parent\.json.*|metrics.*\.jsonl|tokenizer")  # the small files that a run reads
@@ -34,6 +36,8 @@ _FETCHED = re.compile(r"config.*\.yaml|parent\.json.*|metrics.*\.jsonl|tokenizer
 
 def open_run(name: str | AnyPath) -> RunDirectory:
     """The run directory of that name, on a disk or in a bucket. It need not exist."""
+    if split_login(str(name))[1]:  # TensorStore would not get it
+        raise InputError(f"{name} has a login, which only a URL of data may. Give credentials in the environment.")
     place = absolute(str(name))
     return BucketRun(RemotePath(place)) if is_url(place) else RunDirectory(place)
 
@@ -84,20 +88,31 @@ class BucketRun(RunDirectory):
 
     def steps(self) -> list[int]:
         with self._reachable():
-            listed = {int(path.name): _names_in(path) for path in self._numbered()}
-        return sorted(step for step, names in listed.items() if checkpoint_folder.is_whole(names))
+            return sorted(int(path.name) for path in self._numbered() if _is_whole(path))
 
     def mark(self, name: str) -> RemotePath:
         return self._url / f".mark-{name}"
+
+    def probe(self) -> None:
+        from jaxhp.storage import bucket_io
+
+        for client, attempt in ("fsspec", _probe), ("TensorStore", bucket_io.probe):
+            try:
+                attempt(self._url / f".probe-{uuid.uuid4().hex}")
+            except FileNotFoundError:
+                raise InputError(f"out is {self._url}, but there is no such bucket. Create it first.") from None
+            except OSError as error:
+                message = (
+                    f"{client} cannot write, read and delete a file in {self._url} ({error.strerror}), as every save "
+                    "must. Check its credentials, and that they have all three rights."
+                )
+                raise file_error(error, message) from None
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         with ExitStack() as stack:
             with self._writable():
-                try:
-                    stack.enter_context(self._lease.held())
-                except FileNotFoundError:
-                    raise InputError(f"out is {self._url}, but there is no such bucket. Create it first.") from None
+                stack.enter_context(self._lease.held())
             self._fetch()  # the last trainer may have written since
             self._is_claimed = True
             stack.callback(setattr, self, "_is_claimed", False)
@@ -138,7 +153,7 @@ class BucketRun(RunDirectory):
                 for file in files:
                     file.copy_to(aside / str(file.relative_to(path)))
                 warn(f"{path} is moved aside, to {aside.name}.")
-            _remove(path, files)
+            _remove(path)
 
     def foreign_entry(self, step: int) -> Path | None:
         names = (file.relative_to(self.checkpoints / str(step)) for file in (self.checkpoints / str(step)).files())
@@ -146,13 +161,15 @@ class BucketRun(RunDirectory):
 
     def remove(self, step: int) -> None:
         self.require_claim()
-        _remove(self.checkpoints / str(step), (self.checkpoints / str(step)).files())
+        _remove(self.checkpoints / str(step))
 
     def remove_leftovers(self) -> None:
         with self.writing(self.checkpoints):
             for path in self._numbered():
                 if UNFINISHED in _names_in(path):
-                    _remove(path, path.files())
+                    _remove(path)
+                elif not _is_whole(path):
+                    path.remove_if_empty()
 
     def free_bytes(self) -> None:
         return None
@@ -191,12 +208,25 @@ def _names_in(folder: RemotePath) -> set[str]:
         return set()
 
 
-def _remove(folder: RemotePath, files: list[RemotePath]) -> None:
+def _is_whole(checkpoint: RemotePath) -> bool:
+    """In a bucket with a hierarchical namespace, one that was removed may still have its folders."""
+    names = _names_in(checkpoint)
+    return checkpoint_folder.is_whole(names) and (METADATA in names or bool(checkpoint.files()))
+
+
+def _remove(folder: RemotePath) -> None:
     """The mark goes in first and out last, so that a kill cannot leave a part that passes for a checkpoint."""
-    if files:
+    if folder.files():
         (mark := folder / UNFINISHED).touch()
-        remote.remove([file for file in files if file != mark])
+        folder.remove_files(but=mark)
         mark.unlink()
+        folder.remove_if_empty()
+
+
+def _probe(file: RemotePath) -> None:
+    file.write_bytes(file.name.encode())
+    file.read_bytes()
+    file.unlink()
 
 
 def _files_below(folder: Path) -> set[str]:

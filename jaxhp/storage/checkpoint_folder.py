@@ -15,8 +15,9 @@ from jaxhp.storage.manifest import MANIFEST
 Guard = Callable[[], None]  # raises if this trainer may no longer write its run
 
 UNFINISHED = "_UNFINISHED"  # in a bucket, marks one that is being written or removed
+METADATA = "_CHECKPOINT_METADATA"  # Orbax's file
 _ITEMS = {"manifest", "params", "mu", "nu", "momentum", "optimizer"}  # AdamW's two, Muon's, and a user's optimizer's
-_INCIDENTAL = {"_CHECKPOINT_METADATA", "commit_success.txt", ".DS_Store", "Thumbs.db"}  # Orbax's, and file browsers'
+_INCIDENTAL = {METADATA, "commit_success.txt", ".DS_Store", "Thumbs.db"}  # Orbax's, and file browsers'
 _IN_ITEM = re.compile(r"_.*|d|.*metadatas?|.*ocdbt.*")  # Orbax's names
 _LEFTOVER = re.compile(r"\d+\.(pruned|orbax-checkpoint-tmp(-\d+)?)")
 

@@ -81,7 +81,7 @@ def merge_settings(given: Flat, own: frozenset[str] = frozenset(), stored: Flat 
     if stored is None:
         stored = _stored_settings(directory, manifest) if directory else {}
     if directory and directory.steps():
-        given = _without_origin(given, stored)
+        given = _without_origin(given, stored, directory.steps()[-1])
     elif directory and (
         {"init", "fork"} & given.keys() or (resume.conflicts(stored, given) and not directory.has_work())
     ):
@@ -133,7 +133,7 @@ def _takes_in_validation(given: Flat, parent: Flat) -> bool:
     return False
 
 
-def _without_origin(given: Flat, stored: Flat) -> Flat:
+def _without_origin(given: Flat, stored: Flat, step: int) -> Flat:
     """A run with a checkpoint has started. The command that started it resumes it."""
     for key in given.keys() & {"init", "fork"}:
         was = stored.get(key, "")
@@ -142,6 +142,10 @@ def _without_origin(given: Flat, stored: Flat) -> Flat:
             continue
         if key == "fork":
             raise InputError(f"fork is {given[key]}, but --out holds a run that is no fork of it. Choose a new --out.")
+        if step >= (stored | given).get(
+            "steps", step + 1
+        ):  # or else it may be the same model, in this job's own folder
+            raise InputError(f"init is {given[key]}, but the finished run in --out had another. Choose a new --out.")
         warn(f"--init {given[key]} is ignored: the run in --out goes on from its checkpoint.")
     return {key: value for key, value in given.items() if key not in ("init", "fork")}
 

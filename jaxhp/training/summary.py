@@ -45,7 +45,7 @@ def announce(job: Job, program: Program) -> None:
     if recipe.config.steps > schedule.decay and schedule.kind != "constant":
         warn(
             f"the learning rate stays flat at {schedule.floor:g} after step {schedule.decay}. "
-            "Set --optimizer.decay-steps to stretch the schedule."
+            f"To stretch the schedule, stop the run and resume it with --optimizer.decay-steps {recipe.config.steps}"
         )
 
 

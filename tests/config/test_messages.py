@@ -3,7 +3,6 @@
 import pickle
 import re
 
-import pydantic
 import pytest
 
 from jaxhp import Config, InputError
@@ -27,11 +26,10 @@ from tests import tiny
         ),
     ],
 )
-def test_a_bad_config_raises_input_error_that_is_still_pydantics_error(mistake, message):
+def test_a_bad_config_raises_input_error(mistake, message):
     with pytest.raises(InputError) as caught:
         mistake()
     assert str(caught.value) == str(pickle.loads(pickle.dumps(caught.value))) == message
-    assert isinstance(caught.value, pydantic.ValidationError) and caught.value.errors()[0]["loc"]
 
 
 def refused(mesh, **settings):

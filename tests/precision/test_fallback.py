@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import pytest
 from flax import nnx
 
 import jaxhp
-from jaxhp.precision import casting, probe
+from jaxhp.precision import probe
 from tests import traced
 
 X = jnp.ones((2, 2))
@@ -128,22 +127,3 @@ def test_the_probe_runs_once_and_leaves_a_modules_plain_list_alone():
     model.seen.clear()
     jax.eval_shape(lambda x: model(x), X)
     assert len(calls) == 3
-
-
-def multiply(m, x):
-    return x @ m.w[...]
-
-
-def test_a_pickle_of_the_first_release_keeps_its_casts_and_its_scope():
-    class Released:
-        """Pickles a module as that release did."""
-
-        def __init__(self, dtype, **marks):
-            self.module = Layer(multiply, jaxhp_casts=nnx.static((dtype, (("w", dtype),))), **marks)
-
-        def __reduce_ex__(self, protocol):
-            return casting._blank, (Layer,), self.module.__getstate__()
-
-    layers = [Released(jnp.dtype("float16")), Released(jnp.dtype("float32"), jaxhp_fp32=True)]
-    model = nnx.Sequential(*pickle.loads(pickle.dumps(layers)))
-    assert dtypes(model) == dtypes(jaxhp.decorate(model)) == (["float16", "float32"], "float32")

@@ -1,12 +1,9 @@
-"""Describes what a user's program can call: the public names with their signatures, every flag and every setting."""
+"""Describes what a user's program can call: the public names with their signatures, and every setting."""
 
-import argparse
 import dataclasses
-import importlib
 import inspect
 
 import jaxhp
-from jaxhp.cli import COMMANDS
 from jaxhp.config.flat import FIELDS
 from jaxhp.precision.policy import Rule
 from jaxhp.pretrained.language_model import Evaluation, LanguageModel
@@ -48,23 +45,8 @@ def python_names():
     return found
 
 
-def flags(command):
-    """How many values each flag and positional argument takes, its default and choices, and whether it is required."""
-    parser = argparse.ArgumentParser(add_help=False)
-    importlib.import_module(f"jaxhp.cli.{command}").add_arguments(parser)
-    return {
-        name: {"nargs": action.nargs}
-        | ({} if action.default == argparse.SUPPRESS else {"default": action.default})
-        | ({"choices": list(action.choices)} if action.choices else {})
-        | ({"required": True} if action.required else {})
-        for action in parser._actions
-        for name in action.option_strings or [action.dest]
-    }
-
-
 def describe():
     return {
         "python": python_names(),
-        "flags": {f"{command} {name}": flag for command in COMMANDS for name, flag in flags(command).items()},
         "settings": {key: field.default for key, field in FIELDS.items()},
     }

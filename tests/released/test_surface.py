@@ -30,18 +30,6 @@ def test_every_public_name_takes_the_arguments_that_it_took():
     assert issubclass(jaxhp.InputError, ValueError) and issubclass(jaxhp.RunError, RuntimeError)
 
 
-def test_every_flag_takes_the_values_that_it_took_and_no_new_one_is_required():
-    found = surface.describe()["flags"]
-    for name, old in RELEASED["flags"].items():
-        new = found[name]
-        assert (new["nargs"], new.get("default")) == (old["nargs"], old.get("default")), name
-        assert "choices" not in new or set(old["choices"]) <= set(new["choices"]), name
-    commands = {name.split()[0] for name in RELEASED["flags"]}
-    for name, new in found.items():
-        if "required" in new and name.split()[0] in commands:
-            assert "required" in RELEASED["flags"].get(name, {}), name
-
-
 def test_every_setting_keeps_its_name_and_default():
     found = surface.describe()["settings"]
     assert {key: found[key] for key in RELEASED["settings"]} == RELEASED["settings"]

@@ -23,7 +23,7 @@ def test_flags_in_a_file_count_as_the_users(monkeypatch, tmp_path):
     (tmp_path / "flags").write_text("--xla_gpu_enable_triton_gemm=true\n--xla_gpu_deterministic_ops\n")
     monkeypatch.setenv("XLA_FLAGS", str(tmp_path / "flags"))
     assert "xla_gpu_enable_triton_gemm" not in compiler_options("gpu") and is_deterministic(exact=False)
-    with starting_flags(on_cpu=True, several_devices=True):
+    with starting_flags(on_cpu=True):
         assert {"xla_gpu_deterministic_ops", "xla_cpu_collective_call_terminate_timeout_seconds"} <= user_flags().keys()
 
 
@@ -45,5 +45,5 @@ def test_a_request_for_determinism_is_read_as_xla_reads_it(monkeypatch, flags, e
 
 def test_a_blank_never_reaches_xla_on_a_gpu(monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", " ")
-    with starting_flags(on_cpu=False, several_devices=False):
+    with starting_flags(on_cpu=False):
         assert os.environ["XLA_FLAGS"] == ""

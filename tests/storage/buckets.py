@@ -1,6 +1,7 @@
 """MinIO and a Cloud Storage emulator, in a network namespace that has only loopback."""
 
 import contextlib
+import json
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -50,6 +51,20 @@ class Server:
     def stop(self):
         self.process.kill()
         self.process.wait()
+
+    def add_user(self, name, *actions):
+        """One of MinIO's, who may do only that. The password is the name with `-password`."""
+        namespace.require("mc")
+        policy = self.folder.parent / f"{name}.json"
+        allowed = {"Effect": "Allow", "Action": [f"s3:{action}" for action in actions], "Resource": ["arn:aws:s3:::*"]}
+        policy.write_text(json.dumps({"Version": "2012-10-17", "Statement": [allowed]}))
+        host = "http://{MINIO_ROOT_USER}:{MINIO_ROOT_PASSWORD}@127.0.0.1:9000".format(**ENVIRON)
+        for words in (
+            ["user", "add", "ours", name, f"{name}-password"],
+            ["policy", "create", "ours", name, policy],
+            ["policy", "attach", "ours", name, "--user", name],
+        ):
+            self.network.run("mc", "--config-dir", self.folder.parent / "mc", "admin", *words, MC_HOST_ours=host)
 
     def url(self, key):
         return f"{self.scheme}://bucket/{key}"

@@ -172,3 +172,40 @@ def test_a_lora_run_in_a_bucket_is_forked_and_exported_from_there(minio, tmp_pat
     assert json.loads((copy / "parent.json").read_text())["checkpoint"] == minio.url("lora/checkpoints/2")
     expected = jaxhp.load(copy).export(tmp_path / "expected")
     assert (tmp_path / "found/model.safetensors").read_bytes() == (expected / "model.safetensors").read_bytes()
+
+
+def signed_in(user):
+    return f"import os; os.environ.update(AWS_ACCESS_KEY_ID='{user}', AWS_SECRET_ACCESS_KEY='{user}-password')\n"
+
+
+def test_a_role_that_may_not_delete_is_refused_before_step_1_through_either_client(minio, text):
+    minio.add_user("keeper", "ListBucket", "GetObject", "PutObject")
+    only_tensorstore = "import fsspec; fsspec.config.conf['s3'] = {'key': 'tests', 'secret': 'only-for-tests'}\n"
+    for client, prelude in ("fsspec", ""), ("TensorStore", only_tensorstore):
+        said = ended(minio.jaxhp(*runs.arguments(minio.url("kept"), text), prelude=signed_in("keeper") + prelude), 2)
+        assert f"{client} cannot write, read and delete" in said and "step 1" not in said
+    removing = "from jaxhp.files.remote import RemotePath as P; P('s3://bucket/kept').remove_files(but=None)\n"
+    assert "PermissionError" in ended(minio.jaxhp("--version", prelude=signed_in("keeper") + removing), 1)
+
+
+def test_the_folders_of_a_removed_checkpoint_are_none(minio, on_disk):
+    """S3's markers of folders stand in for a hierarchical namespace."""
+    minio.files(f"""fs.put('{on_disk}', 'bucket/folders', recursive=True)
+for name in 'params/', 'manifest/':
+    fs.call_s3('put_object', Bucket='bucket', Key='folders/checkpoints/16/' + name)
+assert len(fs.ls('bucket/folders/checkpoints/16')) == 2""")
+    said = ended(minio.jaxhp("train", "--out", minio.url("folders"), "--steps", 13))
+    assert "resumed after step 12" in said and "damaged" not in said
+    assert "/16" not in minio.files("print(fs.ls('bucket/folders/checkpoints'))")
+
+
+def test_a_login_in_a_data_url_is_used_and_is_in_no_file_or_message(minio, text, tmp_path):
+    minio.add_user("reader", "ListBucket", "GetObject")
+    minio.files(f"fs.put('{text}', 'bucket/private/a.txt'); fs.put('{text}', 'bucket/private/b.txt')")
+    url, stranger = "s3://reader:reader-password@bucket/private/*.txt", signed_in("stranger")
+    words = runs.arguments(tmp_path / "run", url, f"--data.cache {tmp_path / 'cache'} --stop-after 2")
+    said = ended(minio.jaxhp(*words, prelude=stranger))
+    said += ended(minio.jaxhp("train", "--out", tmp_path / "run", "--stop-after", 4))  # with the environment's
+    said += ended(minio.jaxhp("prepare", url, "--out", tmp_path / "tokens", prelude=stranger))
+    assert "resumed after step 2" in said and "password" not in said
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"password" in path.read_bytes()]

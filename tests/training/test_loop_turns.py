@@ -1,7 +1,6 @@
 """What the loop does around the step: reading ahead, timing, stopping, and saving when something goes wrong."""
 
 import errno
-import shlex
 import signal
 import threading
 import time
@@ -178,13 +177,6 @@ def test_with_no_target_that_counts_there_is_no_loss(tmp_path, text):
     assert stand_in.train(tmp_path / "run", text, more)[-1]["val_loss"] is None
     with pytest.raises(jaxhp.InputError, match="no target"):
         jaxhp.load(tmp_path / "run").evaluate(ends, mesh="1x1x1", mask_after_eot=True)
-
-
-def test_the_advice_to_go_on_leaves_a_rate_to_train_with(tmp_path, text, capsys):
-    stand_in.train(tmp_path, text, "--optimizer.min-lr 0")
-    assert main(shlex.split(capsys.readouterr().out.partition("To go on: jaxhp ")[2])) == 0
-    stored = RunDirectory(tmp_path).stored_settings()
-    assert stored["steps"] == stored["optimizer.decay_steps"] == 24
 
 
 def test_train_takes_the_path_of_a_settings_file(tmp_path, text):
