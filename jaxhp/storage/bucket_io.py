@@ -101,8 +101,7 @@ def storage_failed(error: BaseException, path: RemotePath) -> bool:
         return True
     try:
         # TensorStore has credentials of its own, and its word for a token that has expired is one of those for damage.
-        manifest = _await(_opened(path).read(MANIFEST), path)
-        return manifest.state != "value" or (path / UNFINISHED).exists()
+        return _await(_opened(path).read(MANIFEST), path).state != "value"
     except (OSError, ValueError):
         return True
 

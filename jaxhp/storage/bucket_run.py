@@ -2,7 +2,7 @@
 
 Checkpoints go straight to the bucket. The small files are written to a private folder, and uploaded before each save.
 A bucket cannot rename, so a checkpoint holds a mark from before its first byte is written until after its last, and
-again while it is removed.
+again while it is removed. Its manifest is written last and removed first, so one that has both is whole.
 """
 
 import filecmp
@@ -25,7 +25,7 @@ from jaxhp.files.remote import AnyPath, RemotePath, is_url
 from jaxhp.storage import checkpoint_folder, metrics_file
 from jaxhp.storage.checkpoint_folder import METADATA, UNFINISHED
 from jaxhp.storage.lease import Lease
-from jaxhp.storage.manifest import unless_damaged
+from jaxhp.storage.manifest import MANIFEST, unless_damaged
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.terminal import warn
 from jaxhp.urls import split_login
@@ -166,7 +166,10 @@ class BucketRun(RunDirectory):
     def remove_leftovers(self) -> None:
         with self.writing(self.checkpoints):
             for path in self._numbered():
-                if UNFINISHED in _names_in(path):
+                is_marked = UNFINISHED in _names_in(path)
+                if is_marked and _is_whole(path):
+                    (path / UNFINISHED).unlink()
+                elif is_marked:
                     _remove(path)
                 elif not _is_whole(path):
                     path.remove_if_empty()
@@ -209,8 +212,10 @@ def _names_in(folder: RemotePath) -> set[str]:
 
 
 def _is_whole(checkpoint: RemotePath) -> bool:
-    """In a bucket with a hierarchical namespace, one that was removed may still have its folders."""
     names = _names_in(checkpoint)
+    if UNFINISHED in names:  # a role that could not delete left that in every one
+        return (checkpoint / MANIFEST).exists()
+    # In a bucket with a hierarchical namespace, one that was removed may still have its folders.
     return checkpoint_folder.is_whole(names) and (METADATA in names or bool(checkpoint.files()))
 
 
@@ -218,6 +223,7 @@ def _remove(folder: RemotePath) -> None:
     """The mark goes in first and out last, so that a kill cannot leave a part that passes for a checkpoint."""
     if folder.files():
         (mark := folder / UNFINISHED).touch()
+        (folder / MANIFEST).unlink()
         folder.remove_files(but=mark)
         mark.unlink()
         folder.remove_if_empty()

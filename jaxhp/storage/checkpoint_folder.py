@@ -61,7 +61,7 @@ def hold(checkpoint: AnyPath) -> BinaryIO | None:
     Raises FileNotFoundError if it is too late.
     """
     if isinstance(checkpoint, RemotePath):
-        if UNFINISHED in {path.name for path in checkpoint.iterdir()} or not (checkpoint / MANIFEST).exists():
+        if not (checkpoint / MANIFEST).exists():
             raise FileNotFoundError(checkpoint)
         return None
     file = (checkpoint / MANIFEST).open("rb")

@@ -26,6 +26,7 @@ from jaxhp.terminal import progress, say, warn
 from jaxhp.training.agreement import StopVote
 from jaxhp.training.metrics import Pace, metrics_line, number, signals, skip_cause
 from jaxhp.training.profile import Profile
+from jaxhp.training.rise import LASTING
 from jaxhp.training.rollback import giving_up, past_the_limit, watch_from, what_is_kept
 from jaxhp.training.saver import Saver
 from jaxhp.training.setup import Job
@@ -174,6 +175,8 @@ class Loop:
 
         if leap and not self.rollback:
             self._answer(step, leap)
+        if self.verdict.has_lately_risen(step):
+            warn(f"since step {step - LASTING + 1} the loss has been far above the first. {self._what_is_kept()}")
         if report.skipped:
             cause = skip_cause(report, line["overflow"])
             say(f"step {step}: skipped: {cause}")

@@ -49,6 +49,10 @@ class Verdict:
         """Of a spike. One in the first steps is older than the watch can tell."""
         return min(self.watch.first_suspect, self.rise.keep_before or self.watch.first_suspect)
 
+    def has_lately_risen(self, step: int) -> bool:
+        """Whether the loss has now been above the margin for long enough to warn, and no spike has been warned of."""
+        return self._is_watched and self.rise.keep_before == step - LASTING and not self.watch.record["began"]
+
     def fail(self, cause: str, before: int) -> Failure:
         """`before` is the first step whose update may be at fault, unless an earlier one is in doubt already."""
         doubts = [before, self.rise.keep_before, self.failure and self.failure["before"]]

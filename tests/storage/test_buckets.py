@@ -188,9 +188,10 @@ def test_a_role_that_may_not_delete_is_refused_before_step_1_through_either_clie
     assert "PermissionError" in ended(minio.jaxhp("--version", prelude=signed_in("keeper") + removing), 1)
 
 
-def test_the_folders_of_a_removed_checkpoint_are_none(minio, on_disk):
+def test_the_folders_of_a_removed_checkpoint_are_none_and_a_whole_one_that_kept_its_mark_is_one(minio, on_disk):
     """S3's markers of folders stand in for a hierarchical namespace."""
     minio.files(f"""fs.put('{on_disk}', 'bucket/folders', recursive=True)
+fs.pipe('bucket/folders/checkpoints/12/_UNFINISHED', b'')
 for name in 'params/', 'manifest/':
     fs.call_s3('put_object', Bucket='bucket', Key='folders/checkpoints/16/' + name)
 assert len(fs.ls('bucket/folders/checkpoints/16')) == 2""")

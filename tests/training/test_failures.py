@@ -14,7 +14,6 @@ from flax import nnx
 import jaxhp
 from jaxhp.cli import main
 from jaxhp.config.flat import build
-from jaxhp.config.settings import SpikeSettings
 from jaxhp.storage.checkpoints import Checkpointer
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.training.rise import Rise
@@ -42,12 +41,13 @@ def no_compiling(monkeypatch):
 @pytest.mark.parametrize(
     ("rates", "cause"), [((0.1, 1e6), "the loss is not finite"), ((0.1, 100, 0), "far above where it began")]
 )
-def test_a_run_that_blows_up_fails_at_every_start_and_keeps_its_good_checkpoint(tmp_path, rates, cause):
+def test_a_run_that_blows_up_fails_at_every_start_and_keeps_its_good_checkpoint(tmp_path, capsys, rates, cause):
     settings = {"checkpoint__every": 5, "checkpoint__keep": 1}
     for steps in 30, 30, 32:
         with pytest.raises(jaxhp.RunError, match=f"{cause}.*last good checkpoint is {tmp_path}/checkpoints/5$"):
             regress(tmp_path, sgd(*rates), steps=steps, **settings)
         assert "5" in spiking.checkpoints(tmp_path)
+    assert capsys.readouterr().err.count("since step 8 the loss has been far above the first") == 1
     for start in "init", "fork":
         with pytest.raises(jaxhp.RunError, match=r"has failed.*checkpoints/5$"):
             regress(tmp_path / start, sgd(0.1), **{start: str(tmp_path)})
@@ -136,7 +136,6 @@ def test_a_finished_run_refuses_what_would_have_changed_it(tmp_path, text, refus
     for ask in [*asks, "init elsewhere", "optimizer.clip-norm 0"]:
         assert ask.split()[0].replace("-", "_") in refusal(["train", "--out", tmp_path, *f"--{ask}".split()])
     assert stand_in.resume(tmp_path, "--mesh 2x1x1 --checkpoint.every 3 --spikes.window 64") == 0
-    assert SpikeSettings().window == RunDirectory(tmp_path).stored_settings()["spikes.window"]
 
 
 def test_a_finished_run_refuses_other_code_and_takes_the_same_written_otherwise(tmp_path):

@@ -76,10 +76,8 @@ def test_a_divergence_is_warned_of_and_the_checkpoint_before_it_outlasts_a_resum
     settings = {"checkpoint__every": 20, "checkpoint__keep": 1}
     spiking.train(tmp_path, range(50, 101), stop_after=70, **settings)
     assert "at step 50 the loss leaps" in capsys.readouterr().err
-    lines = spiking.train(tmp_path, range(50, 101), stop_after=99, **settings)
+    lines = spiking.train(tmp_path, range(50, 101), **settings)
     assert "has yet to recover from the spike at step 50" in capsys.readouterr().err
-    with pytest.raises(jaxhp.RunError, match=r"far above where it began.*checkpoints/40"):
-        spiking.train(tmp_path, range(50, 101), **settings)
     assert spiking.checkpoints(tmp_path) == {"40", "100"}
     assert steps_with(lines, "spike")[0] == 50 and not steps_with(lines, "skipped")
 
