@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs", nargs="+", metavar="INPUT", help="files, folders, globs or URLs: text, JSON Lines or Parquet"
     )
     parser.add_argument("--tokenizer", default="bytes", help="bytes, a Hugging Face name or a tokenizer.json [bytes]")
-    parser.add_argument("--field", default="text", help="the field or column that holds the text [text]")
+    parser.add_argument(
+        "--field", default="text", help="the field or column that holds the text or the messages [text]"
+    )
     parser.add_argument("--start-token", action="store_true", help="begin each document with the tokenizer's")
     parser.add_argument("--part", metavar="I/N", help="do share I of N of the files, from 0, into a folder within DIR")
     parser.add_argument("--processes", type=int, metavar="N", help="the most that tokenize side by side [one a core]")
@@ -24,18 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from jaxhp.data.encoding import Reading, usable_cores
+    from jaxhp.data.encoding import usable_cores
     from jaxhp.data.inputs import find_inputs
-    from jaxhp.data.kinds import RECORD, part_name
+    from jaxhp.data.kinds import RECORD, part_name, refuse_pointers
     from jaxhp.data.prepared import read_prepared, read_record
     from jaxhp.data.preparing import prepare, share_of, whole_of
+    from jaxhp.data.reading import Reading
     from jaxhp.data.tokenizer import load_tokenizer
     from jaxhp.files.staging import refuse_occupied
 
     out, began = local_folder(arguments.out, "--out"), time.monotonic()
     if arguments.processes is not None and arguments.processes < 1:
         raise InputError(f"--processes is {arguments.processes}, but must be 1 or more.")
-    inputs = find_inputs(arguments.inputs, warn, want_text=True)
+    inputs = find_inputs(arguments.inputs, warn, want_text=True, use="training")
+    refuse_pointers(inputs)
     if tokens := next((source for source in inputs if not source.raw), None):
         raise InputError(f"{tokens.path} holds tokens already. Give it to --data.train as it is.")
     if arguments.field != "text" and not any(source.has_fields for source in inputs):
@@ -65,8 +69,8 @@ def run(arguments: argparse.Namespace) -> None:
     if index := read_prepared(out).conversations:
         targets, longest = (index.targets[:, 1] - index.targets[:, 0]).sum(), index.lengths.max()
         say(f"{targets:,} of the tokens are targets, and the longest conversation needs a context of {longest - 1:,}")
-        if index.unanswered:
-            warn(f"{counted(index.unanswered, 'conversation')} with no assistant turn left out")
+        if omissions := index.omissions():
+            warn(f"these are left out: {'; '.join(omissions)}")
     say(f"{'once all parts are done, ' if arguments.part else ''}train on them with --data.train {arguments.out}")
 
 

@@ -16,12 +16,12 @@ import numpy as np
 
 from jaxhp.config.settings import DataSettings
 from jaxhp.data.disk import DiskArray
-from jaxhp.data.encoding import Reading
 from jaxhp.data.formats import index_of
 from jaxhp.data.inputs import reading
 from jaxhp.data.kinds import Input
 from jaxhp.data.prepared import FILES, Prepared, read_prepared
 from jaxhp.data.preparing import identity, prepare
+from jaxhp.data.reading import Reading
 from jaxhp.data.tokenizer import Tokenizer
 from jaxhp.errors import InputError
 from jaxhp.files.caches import cache_root

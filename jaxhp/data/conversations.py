@@ -2,22 +2,27 @@
 
 import json
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxhp.data.chat import ChatTemplate, Conversation, Message, Rendering
-from jaxhp.data.documents import CONVERSATION_FIELDS, is_conversation, require_characters, shown
-from jaxhp.data.encoding import Reading, token_dtype
+from jaxhp.data.chat.messages import is_wanted, read_conversation
+from jaxhp.data.chat.plain import plain_renderings
+from jaxhp.data.chat.released import released_renderings
+from jaxhp.data.chat.sequences import Sequences
+from jaxhp.data.chat.targets import Rendering
+from jaxhp.data.chat.template import ChatTemplate
+from jaxhp.data.encoding import token_dtype
+from jaxhp.data.fields import CONVERSATION_FIELDS, require_characters
 from jaxhp.data.kinds import Input
-from jaxhp.data.records import Records, records
+from jaxhp.data.reading import Reading
+from jaxhp.data.records import Place, Records, records
 from jaxhp.data.tokenizer import Tokenizer
 from jaxhp.errors import InputError
-
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-MOST_MESSAGES = 2**10  # each of the assistant's turns renders all that precede it
+from jaxhp.terminal import counted
 
 
 class Index(NamedTuple):
@@ -26,7 +31,9 @@ class Index(NamedTuple):
     lengths: np.ndarray  # int64 [sequence]
     conversations: np.ndarray  # int64 [sequence]: the number of each one's conversation, as some have several
     targets: np.ndarray  # int64 [run, 2]: the start and stop in the stream of each run of tokens that the loss is on
-    unanswered: int  # conversations that were left out, as the assistant has no turn in them
+    unanswered: int  # conversations that were left out, as they ask for no turn to be trained on
+    ends: np.ndarray  # int64 [turn]: where in the stream each trained turn stops
+    left_out: Counter[str]  # turns that were to be trained on and are not, by the reason
 
     @classmethod
     def joined(cls, parts: Sequence["Index"]) -> "Index":
@@ -38,23 +45,31 @@ class Index(NamedTuple):
             np.concatenate([part.conversations + first for part, first in zip(parts, conversations, strict=False)]),
             np.concatenate([part.targets + first for part, first in zip(parts, tokens, strict=False)]),
             sum(part.unanswered for part in parts),
+            np.concatenate([part.ends + first for part, first in zip(parts, tokens, strict=False)]),
+            sum((part.left_out for part in parts), Counter()),
         )
 
+    def omissions(self) -> list[str]:
+        """What is not trained on, whatever the context."""
+        unanswered = f"{counted(self.unanswered, 'conversation')} with no assistant turn to train on"
+        return [*_described(self.left_out), *([unanswered] if self.unanswered else [])]
 
-def holds_conversations(source: Input, field: str) -> bool | None:
+
+def _described(left_out: Counter[str]) -> list[str]:
+    return [f"{counted(count, 'turn')}, as {reason}" for reason, count in left_out.most_common()]
+
+
+def holds_conversations(source: Input, reading: Reading) -> bool | None:
     """Whether the first record of a raw input is one. None if the file is empty."""
     if not source.has_fields:
         return False
-    with (
-        suppress(InputError),
-        closing(_records(source, field, lambda _: None)) as lines,
-    ):  # it is refused when it is read
-        return next((is_conversation(record, field) for _, record in lines), None)
+    with suppress(InputError), closing(_records(source, reading, lambda _: None)) as lines:  # it is refused when read
+        return next((reading.is_conversation(record) for _, record in lines), None)
     return False
 
 
-def _records(source: Input, field: str, advance: Callable[[int], None]) -> Records:
-    return records(source, [field, *CONVERSATION_FIELDS], advance)
+def _records(source: Input, reading: Reading, advance: Callable[[int], None]) -> Records:
+    return records(source, [reading.field, *CONVERSATION_FIELDS], advance, decodes_json=not reading.as_released)
 
 
 class ConversationEncoding:
@@ -63,89 +78,72 @@ class ConversationEncoding:
     def __init__(
         self, inputs: Sequence[Input], tokenizer: Tokenizer, reading: Reading, advance: Callable[[int], None]
     ) -> None:
-        self._inputs, self._field, self._advance = inputs, reading.field, advance
+        self._inputs, self._reading, self._advance = inputs, reading, advance
         self._template = ChatTemplate(tokenizer, reading.template_date)
         self.dtype = token_dtype(tokenizer)
-        self.documents = self.bytes_read = self._unanswered = 0  # so far
-        self._lengths, self._conversations, self._targets = array("q"), array("q"), array("q")
+        self.documents = self.bytes_read = self._unanswered = self._tokens = 0  # so far
+        self._lengths, self._conversations, self._targets, self._ends = (array("q") for _ in range(4))
+        self._left_out: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        offset = 0
-        for renderings in self._rendered():
-            for ids, targets in renderings:
-                self._lengths.append(len(ids))
-                self._conversations.append(self.documents)
-                self._targets.extend(offset + bound for run in targets for bound in run)
-                offset += len(ids)
-                yield ids.astype(self.dtype)
-            if renderings:
-                self.documents += 1
-            else:
-                self._unanswered += 1
+        for source in self._inputs:
+            turns_before, left_out, first = len(self._ends), Counter[str](), None
+            for place, record in _records(source, self._reading, self._count):
+                with place.blamed():
+                    yield from self._encoded(record, left_out)
+                first = first or (place if left_out else None)
+            if first and left_out.total() > len(self._ends) - turns_before:
+                raise _mostly_left_out(first, left_out, len(self._ends) - turns_before)
+            self._left_out += left_out
 
     @property
     def index(self) -> Index:
         lengths, conversations, targets = map(np.array, (self._lengths, self._conversations, self._targets))
-        return Index(lengths, conversations, targets.reshape(-1, 2), self._unanswered)
+        runs, ends = targets.reshape(-1, 2), np.array(self._ends)
+        return Index(lengths, conversations, runs, self._unanswered, ends, self._left_out)
 
-    def _rendered(self) -> Iterator[list[Rendering]]:
-        for source in self._inputs:
-            for place, record in _records(source, self._field, self._count):
-                with place.blamed():
-                    renderings = self._template.renderings(_conversation(record, self._field))
-                yield renderings
+    def _encoded(self, record: dict, left_out: Counter[str]) -> Iterator[np.ndarray]:
+        """Adds to `left_out` the turns that it cannot train on."""
+        renderings, tokens_before = self._renderings(record), self._tokens
+        for ids, targets, ends in renderings:
+            self._lengths.append(len(ids))
+            self._conversations.append(self.documents)
+            self._targets.extend(self._tokens + bound for run in targets for bound in run)
+            self._ends.extend(self._tokens + end for end in ends)
+            self._tokens += len(ids)
+            yield ids.astype(self.dtype)
+        lost = renderings.left_out if isinstance(renderings, Sequences) else Counter()
+        left_out.update(lost)
+        if self._tokens > tokens_before:
+            self.documents += 1
+        elif not lost:
+            self._unanswered += 1
+
+    def _renderings(self, record: dict) -> Iterable[Rendering]:
+        """Raises ValueError, whose text continues a sentence that names the line."""
+        field = self._reading.field
+        if not self._reading.is_conversation(record):
+            raise ValueError(
+                "the file began with conversations, so each line needs messages, or prompt and completion, and no "
+                f"text in the field {field}."
+            )
+        if self._reading.as_released:
+            return released_renderings(record, self._template)
+        require_characters(json.dumps(record, ensure_ascii=False, default=lambda _: None))
+        if not is_wanted(record):
+            return []
+        if (plain := plain_renderings(record, field, self._template)) is not None:
+            return plain
+        return Sequences(read_conversation(record, field, self._template), self._template)
 
     def _count(self, read: int) -> None:
         self.bytes_read += read
         self._advance(read)
 
 
-def _conversation(record: dict, field: str) -> Conversation:
-    """Raises ValueError, whose text continues a sentence that names the line."""
-    if not is_conversation(record, field):
-        raise ValueError(
-            f"the file began with conversations, so each line needs messages, or prompt and completion, and no {field}."
-        )
-    if record.get("messages") is not None or not record.keys() >= {"prompt", "completion"}:
-        before, trained = [], _messages(record, "messages")
-    else:
-        before, trained = _messages(record, "prompt", "user"), _messages(record, "completion", "assistant")
-    if isinstance(record.get("system"), str) and all(message["role"] != "system" for message in before + trained):
-        before.insert(0, {"role": "system", "content": record["system"]})
-    messages, tools = before + trained, record.get("tools") or None
-    if len(messages) > MOST_MESSAGES:
-        raise ValueError(f"it has {len(messages):,} messages, and the limit is {MOST_MESSAGES:,}. Split it.")
-    if messages and messages[0]["role"] == "assistant":
-        raise ValueError("the assistant speaks first, with nothing to reply to. Begin with a system or user turn.")
-    if tools and not isinstance(tools, list):
-        raise ValueError(f"tools is {shown(tools)}, not a list.")
-    require_characters(json.dumps(record, ensure_ascii=False, default=repr))
-    return Conversation(messages, len(before), tools)
-
-
-def _messages(record: dict, field: str, role_of_text: str | None = None) -> list[Message]:
-    value = record[field]
-    if role_of_text and isinstance(value, str):
-        return [{"role": role_of_text, "content": value}]
-    if not isinstance(value, list):
-        raise ValueError(f"{field} is {shown(value)}, not {'a string or ' if role_of_text else ''}a list.")
-    return [_message(message, f"message {number} of {field}") for number, message in enumerate(value, 1)]
-
-
-def _message(message: object, name: str) -> Message:
-    if not isinstance(message, dict) or "role" not in message:
-        raise ValueError(f"{name} is {shown(message, 60)}, not an object with a role and a content.")
-    if message["role"] not in ROLES:
-        raise ValueError(f"{name} has the role {shown(message['role'])}. It must be one of {', '.join(ROLES)}.")
-    # Tables give every message the same fields, with null for those that it lacks.
-    message = {key: value for key, value in message.items() if value is not None}
-    if message.get("weight", 1) not in (0, 1):
-        raise ValueError(f"the weight of {name} is {shown(message['weight'])}, but must be 0 or 1.")
-    content = message.get("content", "" if message.get("tool_calls") else None)
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"the content of {name} is {shown(content)}, not text. Mend or remove the line.")
-    return message | {"content": content}
+def _mostly_left_out(first: Place, left_out: Counter[str], kept: int) -> InputError:
+    return InputError(
+        f"most of the turns in {first.source.path} cannot be trained on, the first in {first.unit} {first.number:,}. "
+        f"Of {left_out.total() + kept:,}, these would be left out: {'; '.join(_described(left_out))}. Use a model or a "
+        "chat_template.jinja that renders them, or take those fields out of the file."
+    )

@@ -4,8 +4,9 @@ import datetime
 
 from jaxhp.config.flat import Flat
 from jaxhp.config.settings import DataSettings
-from jaxhp.data.inputs import find_inputs
 from jaxhp.data.prepared import are_conversations, read_record
+from jaxhp.data.reading import Reading
+from jaxhp.data.sources import named_inputs
 from jaxhp.data.tokenizer import Tokenizer
 from jaxhp.terminal import warn
 
@@ -16,8 +17,8 @@ def data_defaults(settings: DataSettings, tokenizer: Tokenizer | None, expects_s
     Args:
       expects_start: whether the model has learned to see a start token before each document.
     """
-    inputs = find_inputs([*settings.train, *settings.validation], note=lambda _: None)
-    kinds = {source: are_conversations(source, settings.field) for source in inputs}
+    inputs = named_inputs(settings)
+    kinds = {source: are_conversations(source, Reading.of(settings)) for source in inputs}
     chosen: Flat = {}
     if any(kinds.values()):
         chosen["separate_documents"] = True

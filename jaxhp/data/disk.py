@@ -138,3 +138,9 @@ Array = np.ndarray | DiskArray
 def blocks(array: Array) -> Iterator[np.ndarray]:
     """Yields all the items of an array, in memory or on disk."""
     return array.blocks() if isinstance(array, DiskArray) else iter([array])
+
+
+def edges(array: Array, count: int) -> list[np.ndarray]:
+    """Its first and its last `count` items."""
+    ranges = [(0, min(count, len(array))), (max(len(array) - count, 0), len(array))]
+    return array.read(ranges) if isinstance(array, DiskArray) else [array[start:stop] for start, stop in ranges]

@@ -75,6 +75,14 @@ def has_numpy_header(path: AnyPath) -> bool:
     return magic.startswith(head[: len(magic)]) or b"'descr'" in head
 
 
+def is_parquet(path: AnyPath, size: int) -> bool:
+    return size >= 12 and _head(path, 4) == b"PAR1" == _head(path, 4, size - 4)
+
+
+def is_lfs_pointer(path: AnyPath, size: int) -> bool:
+    return size < 1024 and _head(path, 64).startswith(b"version https://git-lfs.github.com/spec/")
+
+
 def has_llmc_header(path: AnyPath) -> bool:
     return int.from_bytes(_head(path, 4), "little") in _LLMC
 

@@ -7,32 +7,32 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 from jaxhp.data.kinds import (
-    JSON_LINES,
     RECORD,
     TOKENS,
     Input,
     data_beside,
-    describes_data,
     identify,
     is_index,
     is_tokens,
     part_name,
     parts_beside,
-    stem_of,
     suffix_of,
 )
 from jaxhp.data.own_files import is_own
+from jaxhp.data.splits import named_splits, released_side_files, side_files
 from jaxhp.errors import InputError, file_error
 from jaxhp.files.paths import absolute, as_path
 from jaxhp.files.remote import AnyPath, RemotePath, is_url
 from jaxhp.files.runs import CONFIG, METRICS, is_run_part
 
 FileId = tuple[int, int] | str  # device and inode, which all links to a file share; or a URL
+Use = Literal["training", "validation", "any", "as released"]
 
 _LITTER = ("thumbs.db", "desktop.ini", "__pycache__")
-_HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|test)(?![a-z])")
+_NAMED = 8  # files that are left out, in a message
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -61,33 +61,39 @@ def and_more(paths: Sequence[object]) -> str:
 
 
 def find_inputs(
-    names: Sequence[str], note: Callable[[str], None], want_text: bool = False, held_out: Collection[FileId] = ()
+    names: Sequence[str],
+    note: Callable[[str], None],
+    want_text: bool = False,
+    held_out: Collection[FileId] = (),
+    use: Use = "any",
 ) -> list[Input]:
     """Lists the files that `names` stand for, in their order.
 
     Args:
       names: files, folders and globs, on disk or as URLs.
-      note: is told of files that are left out, or that perhaps should be.
+      note: is told of files that are left out.
       want_text: whether text or tokens are the data, where a folder or glob has both.
       held_out: validation files, to leave out of any folder or glob that has others.
+      use: chooses among the splits of a data set. `as released` takes the files that version 0.1.0 took.
     """
     named = [as_path(absolute(name) if "://" in name else name) for name in names]
     given, inputs = set(named), []
+    choose = functools.partial(_choose, note=note, want_text=want_text, held_out=held_out, use=use)
     for name, path in zip(names, named, strict=True):
         with reading(name):
             is_glob = bool(_WILDCARD.search(name)) and (isinstance(path, RemotePath) or not path.exists())
             if is_glob and isinstance(path, RemotePath):
-                inputs += _choose(name, _remote_data(name, path, path.matches(), note), note, want_text, held_out)
+                inputs += choose(name, _remote_data(name, path, path.matches(), note))
             elif path.is_dir():
                 files = _in_folder(name, path, note)
                 if not parts_beside(path) and (lack := _missing_parts(files)):
                     raise InputError(lack)
-                inputs += _choose(name, files, note, want_text, held_out)
+                inputs += choose(name, files)
             elif data := data_beside(path):
                 if data not in given:  # a shell's `*` names both a file and its index
                     inputs.append(identify(data))
             elif is_glob and isinstance(path, Path):
-                inputs += _choose(name, _listed(name, *_matches(path), note), note, want_text, held_out)
+                inputs += choose(name, _listed(name, *_matches(path), note))
             elif suffix_of(path) in (".yaml", ".yml"):
                 raise InputError(
                     f"{name} is a settings file, not data. It goes before the flags: jaxhp train {path.name} --..."
@@ -142,30 +148,42 @@ def _remote_data(name: str, root: RemotePath, files: list[RemotePath], note: Cal
 
 
 def _choose(
-    name: str, paths: Sequence[AnyPath], note: Callable[[str], None], want_text: bool, held_out: Collection[FileId]
+    name: str,
+    paths: Sequence[AnyPath],
+    note: Callable[[str], None],
+    want_text: bool,
+    held_out: Collection[FileId],
+    use: Use,
 ) -> list[Input]:
     paths = sorted({path for path in paths if not (is_index(path) and data_beside(path))}, key=_natural)
-    cards = [path for path in paths if describes_data(path)]  # a published data set comes with some
-    if cards and any(suffix_of(path) == ".parquet" for path in paths):
-        note(f"{name} has Parquet files, so {and_more(cards)} will be left out")
-        paths = [path for path in paths if not describes_data(path)]
-    elif cards and any(suffix_of(path) in JSON_LINES for path in paths) and not any(map(is_tokens, paths)):
-        note(f"{name} has JSON Lines, but {and_more(cards)} will be read as data too. A glob can leave that out")
+
+    def without(unwanted: Sequence[AnyPath], reason: str, of: str = "") -> list[AnyPath]:
+        """All of `paths` if nothing else would be left."""
+        if not 0 < len(unwanted) < len(paths):
+            return list(paths)
+        note(f"{name} {reason}, so {_some(unwanted)} will be left out{of}")
+        return sorted(set(paths) - set(unwanted), key=_natural)
+
+    sides = released_side_files(paths) if use == "as released" else side_files(paths)
+    paths = without(sides, "has files that only come with the data")
     tokens = [path for path in paths if is_tokens(path)]
     text = [path for path in paths if not is_tokens(path)]
-    kept, others = (text, tokens) if text and (want_text or not tokens) else (tokens, text)
-    if others:
-        note(f"{name} has both token files and others, so {and_more(others)} will be left out")
-    held = {path for path in kept if held_out and file_id(path) in held_out}
-    if 0 < len(held) < len(kept):
-        note(f"{name} includes validation data, so {and_more(sorted(held, key=_natural))} will be left out of training")
-        kept = [path for path in kept if path not in held]
-    suspects = [path for path in kept if _HELD_OUT_NAME.search(stem_of(path))]
-    if suspects and any("train" in stem_of(path) for path in set(kept) - set(suspects)):
-        note(
-            f"{name} includes {suspects[0].name}, which looks held out. To keep it apart, use a glob such as '*train*'"
-        )
-    return [identify(path) for path in kept]
+    paths = without(tokens if want_text else text, "has both token files and others")
+    training, held = named_splits(paths) if use in ("training", "validation") else ([], [])
+    validated = [path for path in paths if held_out and file_id(path) in held_out]
+    paths = without(validated, "includes validation data", " of training")
+    if use == "training":
+        paths = without(sorted(set(held) & set(paths), key=_natural), "has held-out parts", " of training")
+    elif held:
+        paths = without(training, "has a training part", " of validation")
+    return [identify(path) for path in paths]
+
+
+def _some(paths: Sequence[AnyPath]) -> str:
+    """Names the first few. Of the shards in a folder, which differ only in their numbers, it names one."""
+    kinds = {re.sub(r"[0-9]+", "", str(path)): path for path in reversed(paths)}
+    first = [str(path) for path in sorted(kinds.values(), key=_natural)[:_NAMED]]
+    return ", ".join(first) + (f" and {len(paths) - len(first):,} more" if len(paths) > len(first) else "")
 
 
 def _matches(pattern: Path) -> tuple[Path, list[Path]]:

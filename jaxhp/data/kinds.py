@@ -4,10 +4,11 @@ import functools
 import os
 import re
 import stat
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from jaxhp.data.formats import has_llmc_header, has_numpy_header, index_of
+from jaxhp.data.formats import has_llmc_header, has_numpy_header, index_of, is_lfs_pointer, is_parquet
 from jaxhp.errors import InputError
 from jaxhp.files.remote import AnyPath, RemotePath
 
@@ -18,6 +19,7 @@ Kind = Literal["text", "jsonl", "parquet", "prepared", "bare", "llm.c", "megatro
 
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 JSON_LINES = (".jsonl", ".jsonlines", ".jl", ".ndjson", ".json")
+PARQUET = (".parquet", ".parq", ".pq", ".pqt")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 _PACKED = (".zip", ".tar", ".tgz", ".7z", ".arrow", ".pdf", ".docx")
 _PART = re.compile(r"part-(\d+)-of-(\d+)")  # as `jaxhp prepare --part` names a folder
@@ -54,10 +56,9 @@ def parts_beside(folder: AnyPath) -> int:
     return int(found[2]) if found else 0
 
 
-def describes_data(path: AnyPath) -> bool:
-    """Whether it is, beside files of records, hardly data: a README, a licence, a picture or Spark's `_SUCCESS`."""
-    is_record = path.name in ("dataset_info.json", "dataset_infos.json", "state.json")
-    return is_record or suffix_of(path) in ("", ".md", ".py", ".png", ".jpg", ".yaml", ".yml", ".crc")
+def refuse_pointers(inputs: Iterable[Input]) -> None:
+    if pointer := next((source for source in inputs if is_lfs_pointer(source.path, source.size)), None):
+        raise InputError(f"{pointer.path} is a Git LFS pointer, and not the file itself. Fetch that with git lfs pull.")
 
 
 def is_index(path: AnyPath) -> bool:
@@ -99,30 +100,33 @@ def identify(path: AnyPath) -> Input:
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):
         raise InputError(f"{path} is a pipe or a device. Save the data to a file.")
-    return Input(path, _kind(path), status.st_size)
+    return Input(path, _kind(path, status.st_size), status.st_size)
 
 
 @functools.cache
 def _remote_kind(path: RemotePath, version: str) -> Kind:
     """A start lists its inputs several times, and telling a token file's kind takes requests."""
-    return _kind(path)
+    return _kind(path, path.size)
 
 
-def _kind(path: AnyPath) -> Kind:
+def _kind(path: AnyPath, size: int) -> Kind:
     suffix = suffix_of(path)
     if suffix in _PICKLES:
         raise InputError(f"{path} is a pickle, which could run code and is never loaded. Name the token files only.")
     if suffix in _PACKED:
         raise InputError(f"{path}: {suffix} files are not read. Convert it to text, JSON Lines or Parquet.")
-    if not is_tokens(path) and suffix != ".parquet":
+    is_plainly_named = isinstance(path, RemotePath) and suffix in (*JSON_LINES, ".txt", *PARQUET)  # saves a request
+    if not is_tokens(path) and not is_plainly_named and is_parquet(path, size):
+        return "parquet"
+    if not is_tokens(path) and suffix not in PARQUET:
         return "jsonl" if suffix in JSON_LINES else "text"
     if _is_compressed(path):
-        what = "Parquet" if suffix == ".parquet" else "token"
+        what = "Parquet" if suffix in PARQUET else "token"
         tool = " with gunzip" if path.name.lower().endswith(".gz") else ""
         raise InputError(f"{path} is a compressed {what} file, which cannot be read at random. Unpack it{tool}.")
     if is_index(path):
         raise InputError(f"{path} is an index, but its token file is not beside it. Copy both.")
-    return "parquet" if suffix == ".parquet" else _token_kind(path, suffix)
+    return "parquet" if suffix in PARQUET else _token_kind(path, suffix)
 
 
 def _token_kind(path: AnyPath, suffix: str) -> Kind:

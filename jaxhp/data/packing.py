@@ -1,9 +1,9 @@
-"""Conversations, packed whole into windows."""
+"""Conversations, packed into windows."""
 
 import bisect
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,27 +12,36 @@ from jaxhp.data.source import MOST_DOCUMENTS
 from jaxhp.data.stream import TokenFile, TokenStream
 from jaxhp.data.windows import Tokens, digest
 from jaxhp.errors import InputError
-from jaxhp.terminal import counted, warn
+from jaxhp.terminal import counted
 
 
 class Conversations:
-    """A data set: those conversations of some files that fit in a window, in their order. It says how many do not."""
+    """A data set: the conversations of some files in their order, each up to its last turn that fits in a window.
 
-    def __init__(self, files: Sequence[tuple[TokenFile, Index]], context: int) -> None:
+    Args:
+      note: is told what is left out.
+      cuts: if false, a conversation is left out unless all of it fits, as in version 0.1.0.
+    """
+
+    def __init__(
+        self, files: Sequence[tuple[TokenFile, Index]], context: int, note: Callable[[str], None], cuts: bool = True
+    ) -> None:
         self.stream = TokenStream([file for file, _ in files])
-        offsets = np.cumsum([0, *(len(file.tokens) for file, _ in files)])
-        self.targets = np.concatenate(
-            [index.targets + offset for (_, index), offset in zip(files, offsets, strict=False)]
-        )
-        lengths = np.concatenate([index.lengths for _, index in files])
-        begins = np.concatenate([np.diff(index.conversations, prepend=-1) > 0 for _, index in files])  # [sequence]
-        longest = np.maximum.reduceat(lengths, np.flatnonzero(begins))  # [conversation]
-        fits = longest <= context + 1
-        self._report(longest[~fits], sum(index.unanswered for _, index in files), int(fits.sum()), context)
+        index = Index.joined([index for _, index in files])
+        self.targets, starts = index.targets, index.lengths.cumsum() - index.lengths
+        owners = np.searchsorted(starts, index.ends) - 1  # [turn]: its sequence
+        needs = index.ends - starts[owners]  # [turn]: the tokens up to its end
+        fits = needs <= context + 1
+        if not cuts:
+            fits = ~np.isin(index.conversations[owners], index.conversations[owners[~fits]])
+        lengths = np.zeros_like(index.lengths)
+        np.maximum.at(lengths, owners[fits], needs[fits])
 
-        kept = fits[begins.cumsum() - 1]  # [sequence]
-        self.starts, self.lengths = (lengths.cumsum() - lengths)[kept], lengths[kept]
-        self.firsts = np.append(np.flatnonzero(begins[kept]), kept.sum())  # each conversation's first sequence
+        kept = lengths > 0
+        self.starts, self.lengths = starts[kept], lengths[kept]
+        begins = np.diff(index.conversations[kept], prepend=-1) > 0
+        self.firsts = np.append(np.flatnonzero(begins), kept.sum())  # each conversation's first sequence
+        self._report(index, needs[~fits], context, note)
 
     def __len__(self) -> int:
         return len(self.firsts) - 1
@@ -44,19 +53,17 @@ class Conversations:
         tables = hashlib.sha256(b"".join(table.astype("<i8").tobytes() for table in (self.starts, self.targets)))
         return digest(self.stream.fingerprint(vocab), tables.hexdigest())
 
-    def _report(self, too_long: np.ndarray, unanswered: int, kept: int, context: int) -> None:
-        reasons = []
+    def _report(self, index: Index, too_long: np.ndarray, context: int, note: Callable[[str], None]) -> None:
+        omissions = index.omissions()
         if len(too_long):
-            reasons.append(
-                f"{len(too_long):,} too long for a context of {context:,} (all would fit in {too_long.max() - 1:,})"
+            turns = f"{len(too_long):,} of {counted(len(index.ends), 'turn')}"
+            omissions.insert(
+                0, f"{turns}, as they end past the context of {context:,} (all fit in {too_long.max() - 1:,})"
             )
-        if unanswered:
-            reasons.append(f"{unanswered:,} with no assistant turn")
-        if not kept:
-            raise InputError(f"{self} has no conversation to use: {' and '.join(reasons)}. Raise the context.")
-        if reasons:
-            total = counted(kept + len(too_long) + unanswered, "conversation")
-            warn(f"of the {total} in {self}, these are left out: {' and '.join(reasons)}")
+        if not len(self):
+            raise InputError(f"{self} has no conversation to use: {'; '.join(omissions)}. Raise the context.")
+        if omissions:
+            note(f"of {self}, these are left out: {'; '.join(omissions)}")
 
 
 class Packed:

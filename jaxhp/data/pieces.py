@@ -9,10 +9,13 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from jaxhp.data.tokenizer import Tokenizer
 
 PIECE = 2**14  # characters; tokenizers before 1.0 are slower on longer texts
 LONGEST_PIECE = 2**20
+_BATCH = 2**16  # characters that `encode_all` gives the tokenizer at once
 _AROUND, _LEAD_IN, _TRIES = 96, 16, 8
 _PLACES = [re.compile(r"(?<=\S)\s"), re.compile(r"(?<=[^\W\d_])\W")]  # a word's end, then the same without spaces
 
@@ -34,6 +37,29 @@ def pieces(parts: Iterable[str], tokenizer: Tokenizer) -> Iterator[Piece]:
             start, repeated, reach = cut - (_LEAD_IN if overlap else 0), overlap, PIECE
     if text:
         yield text[start:], repeated
+
+
+def encode_all(texts: Iterable[str], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """Yields the ids of each text. The library takes some hundred bytes a token, so it gets a few pieces at a time."""
+
+    def encoded() -> Iterator[tuple[int, np.ndarray]]:
+        waiting = (
+            (n, *piece) for n, text in enumerate(texts) for piece in list(pieces([text], tokenizer)) or [("", 0)]
+        )
+        while batch := list(_up_to(_BATCH, waiting)):
+            for (number, _, repeated), ids in zip(
+                batch, tokenizer.encode_batch([one[1] for one in batch]), strict=True
+            ):
+                yield number, ids[repeated:]
+
+    for _, parts in itertools.groupby(encoded(), lambda part: part[0]):
+        yield np.concatenate([ids for _, ids in parts])
+
+
+def _up_to(size: int, waiting: Iterator[tuple[int, str, int]]) -> Iterator[tuple[int, str, int]]:
+    while size > 0 and (item := next(waiting, None)):
+        size -= len(item[1]) + 1
+        yield item
 
 
 def _safe_cut(text: str, earliest: int, tokenizer: Tokenizer) -> tuple[int, int] | None:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import zipfile
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,6 +17,7 @@ from jaxhp.data.disk import Array
 from jaxhp.data.formats import on_disk
 from jaxhp.data.inputs import reading
 from jaxhp.data.kinds import RECORD, TOKENS, Input
+from jaxhp.data.reading import Reading
 from jaxhp.data.tokenizer import Tokenizer
 from jaxhp.errors import InputError
 from jaxhp.files.remote import AnyPath, RemotePath
@@ -72,24 +74,32 @@ def read_prepared(folder: Path) -> Prepared:
         return Prepared(tokens, None)
     try:
         with np.load(folder / INDEX) as stored:
-            index = Index(*(stored[name] for name in Index._fields))
+            lengths, conversations, targets = stored["lengths"], stored["conversations"], stored["targets"]
+            # Version 0.1.0 stored neither of these two. Each of its runs of targets is a turn.
+            ends, left_out = stored.get("ends", targets[:, 1]), Counter(json.loads(str(stored.get("left_out", "{}"))))
+            index = Index(lengths, conversations, targets, int(stored["unanswered"]), ends, left_out)
         if index.lengths.sum() != record.tokens:
             raise ValueError("it belongs to other tokens")
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{folder / INDEX} is damaged or missing ({error}). Run jaxhp prepare again.") from None
-    return Prepared(tokens, index._replace(unanswered=int(index.unanswered)))
+    return Prepared(tokens, index)
 
 
-def are_conversations(source: Input, field: str) -> bool | None:
+def write_index(folder: Path, index: Index) -> None:
+    np.savez(folder / INDEX, **index._asdict() | {"left_out": json.dumps(index.left_out, sort_keys=True)})
+
+
+def are_conversations(source: Input, options: Reading) -> bool | None:
     """Whether an input of any kind holds conversations. None for an empty file, which may stand among either kind."""
     if source.kind == "prepared":
         return bool(read_record(source.path.parent).chat_template)
-    return holds_conversations(source, field)
+    return holds_conversations(source, options)
 
 
-def all_conversations(inputs: Sequence[Input], field: str) -> bool:
+def all_conversations(inputs: Sequence[Input], options: Reading) -> bool:
     """Whether inputs that are to be one data set are conversations. Refuses those that are so in part."""
-    first = {kind: source.path for source in reversed(inputs) if (kind := are_conversations(source, field)) is not None}
+    kinds = ((are_conversations(source, options), source.path) for source in reversed(inputs))
+    first = {kind: path for kind, path in kinds if kind is not None}
     if len(first) > 1:
         raise InputError(
             f"{first[True]} holds conversations and {first[False]} does not, so they cannot be one data set. Name "

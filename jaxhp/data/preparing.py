@@ -21,20 +21,21 @@ from pathlib import Path
 import numpy as np
 
 from jaxhp.data.conversations import ConversationEncoding, Index
-from jaxhp.data.disk import blocks
-from jaxhp.data.encoding import THREADS, Encoding, Reading, separator, token_dtype, usable_cores
+from jaxhp.data.disk import blocks, edges
+from jaxhp.data.encoding import EDGE, THREADS, Encoding, separator, token_dtype, usable_cores
 from jaxhp.data.inputs import reading
 from jaxhp.data.kinds import RECORD, TOKENS, Input
 from jaxhp.data.prepared import (
     FORMAT,
-    INDEX,
     TEXT_FORMAT,
     Record,
     all_conversations,
     read_prepared,
     read_record,
     template_identity,
+    write_index,
 )
+from jaxhp.data.reading import Reading
 from jaxhp.data.tokenizer import Tokenizer, load_tokenizer
 from jaxhp.data.windows import digest
 from jaxhp.errors import InputError, RunError
@@ -43,6 +44,7 @@ from jaxhp.files.staging import kept_work, remove_other_work, staged
 from jaxhp.terminal import duration, progress, say, warn
 
 PIECE_BYTES = 2**26  # of whole input files; a piece is begun once the one before has this many
+_READING = 2  # raise it when the same files come to give other tokens, so that no cache entry is served
 _LEAST_THREADS = 4  # of a worker, which keep the cores busy while it reads and while the last pieces end
 _HASHED = 2**26  # bytes; reading more than this at every start would be felt
 _MB = 10**6
@@ -68,7 +70,7 @@ def prepare(
       processes: work in pieces, with up to this many. They import the main script, so only a command may start them.
       part_of: as in `Record`.
     """
-    pieces, chat = _pieces(inputs) if processes else [], all_conversations(inputs, options.field)
+    pieces, chat = _pieces(inputs) if processes else [], all_conversations(inputs, options)
     job = identity(inputs, tokenizer, options) if pieces[1:] else "whole"
     with kept_work(out, job) as work, staged(out, RECORD) as folder:
         with _progress(sum(source.size for source in inputs)) as advance:
@@ -76,11 +78,11 @@ def prepare(
                 remove_other_work(work)
                 folders = {work / str(number): piece for number, piece in enumerate(pieces)}
                 _write_pieces(folders, tokenizer, options, chat, advance, processes or 1)
-                record = _join(list(folders), tokenizer, folder)
+                record = _join(list(folders), tokenizer, options, folder)
             else:
                 record = _write(inputs, tokenizer, options, chat, folder, advance)
         if not record.tokens:
-            lack = "conversation with an assistant turn" if chat else "text"
+            lack = "conversation with an assistant turn to train on" if chat else "text"
             others = ", nor has any other input" if inputs[1:] else ""
             raise InputError(f"{inputs[0].path} has no {lack}{others}. Check the path.")
         if not chat and tokenizer.eot is None and record.documents > 1:
@@ -106,7 +108,7 @@ def whole_of(inputs: Sequence[Input], tokenizer: Tokenizer, options: Reading) ->
 
 def identity(inputs: Sequence[Input], tokenizer: Tokenizer, options: Reading) -> str:
     """Of the tokens that these would give."""
-    facts: list[object] = [TEXT_FORMAT, tokenizer.identity, tokenizer.eot, options.field]
+    facts: list[object] = [1 if options.as_released else _READING, tokenizer.identity, tokenizer.eot, options.field]
     if options.start_token:
         facts.append(tokenizer.start)
     if tokenizer.chat_templates:
@@ -157,7 +159,7 @@ def _write(
 
 def _describe(folder: Path, record: Record, index: Index | None) -> Record:
     if index:
-        np.savez(folder / INDEX, **index._asdict())
+        write_index(folder, index)
     (folder / RECORD).write_text(json.dumps(dataclasses.asdict(record), indent=2) + "\n")
     return record
 
@@ -225,19 +227,21 @@ def _begin_work(threads: int, parent: Connection) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
 
 
-def _join(pieces: Sequence[Path], tokenizer: Tokenizer, folder: Path) -> Record:
+def _join(pieces: Sequence[Path], tokenizer: Tokenizer, options: Reading, folder: Path) -> Record:
     """Gives the files that `_write` gives for all the pieces' inputs at once."""
     records = [read_record(piece) for piece in pieces]
     if any(record.tokenizer_identity != tokenizer.identity for record in records):
         raise InputError(f"the tokenizer {tokenizer.name} changed while it was in use. Run it again.")
     first, dtype = records[0], token_dtype(tokenizer)
-    between = np.array([] if first.chat_template else separator(tokenizer, first.start_token), dtype)
-    indexes, documents = [], 0
+    indexes, documents, last = [], 0, np.array([], dtype)
     with (folder / TOKENS).open("wb") as file:
         for piece, record in zip(pieces, records, strict=True):
             tokens, index = read_prepared(piece)
-            if documents and record.documents:
-                file.write(between.data)
+            if record.documents and not index:
+                beginning, ending = edges(tokens, EDGE)
+                if documents:
+                    file.write(np.array(separator(last, beginning, tokenizer, options), dtype).data)
+                last = ending
             file.writelines(block.data for block in blocks(tokens))
             documents += record.documents
             indexes += [index] if index else []

@@ -4,13 +4,16 @@ import contextlib
 import itertools
 import json
 from collections.abc import Callable, Collection, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxhp.data.expansion import refuse_bomb
 from jaxhp.data.inputs import reading
 from jaxhp.data.kinds import Input
 from jaxhp.data.text_files import LONGEST_LINE, read_blocks
 from jaxhp.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 LONGEST_ARRAY = 2**28  # characters of a JSON array, which is parsed whole
 _ROWS, _BUFFER = 256, 2**20  # of Parquet that are decoded at a time, and the bytes that are read at a time
@@ -38,15 +41,18 @@ class Place(NamedTuple):
 Records = Generator[tuple[Place, dict], None, None]
 
 
-def records(source: Input, fields: Collection[str], advance: Callable[[int], None]) -> Records:
+def records(
+    source: Input, fields: Collection[str], advance: Callable[[int], None], decodes_json: bool = True
+) -> Records:
     """Yields each record of a file.
 
     Args:
-      fields: those that are of use. Parquet's other columns are not read, unless it has none of these.
+      fields: those that are of use. Parquet's other columns are not read, and are null.
       advance: is called with each number of bytes of the file that are done.
+      decodes_json: whether Parquet's JSON type and maps give objects, and not their text and pairs.
     """
     if source.kind == "parquet":
-        yield from _rows(source, fields, advance)
+        yield from _rows(source, fields, advance, decodes_json)
         return
     blocks = read_blocks(source, advance)
     first = next(blocks, "")
@@ -118,7 +124,7 @@ def _as_object(value: object, fix: str) -> dict:
     return value
 
 
-def _rows(source: Input, fields: Collection[str], advance: Callable[[int], None]) -> Records:
+def _rows(source: Input, fields: Collection[str], advance: Callable[[int], None], decodes_json: bool) -> Records:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -127,14 +133,17 @@ def _rows(source: Input, fields: Collection[str], advance: Callable[[int], None]
         try:
             table = pq.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True)
             names, rows = table.schema_arrow.names, table.metadata.num_rows
-            columns = [name for name in names if name in fields] or names
+            columns = [name for name in names if name in fields]
             for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):
-                unpacked += batch.nbytes
-                refuse_bomb(source.path, source.size, unpacked, "write it with no compression or dictionary")
                 advance(source.size * (done + len(batch)) // rows - source.size * done // rows)
-                for record in batch.to_pylist():
+                kind = pa.struct(batch.schema) if decodes_json else None
+                for row in _as_python(batch, Place(source, "row", done + 1)):
                     done += 1
-                    yield Place(source, "row", done), dict.fromkeys(names) | _without_nulls(record)
+                    unpacked += _size(row)  # a batch's own count has a whole dictionary in it, each time
+                    refuse_bomb(source.path, source.size, unpacked, "write it with no compression or dictionary")
+                    with (place := Place(source, "row", done)).blamed():
+                        record = dict.fromkeys(names) | _as_written(row, kind)
+                    yield place, record
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             if getattr(error, "errno", None):  # the storage failed
                 raise
@@ -144,8 +153,37 @@ def _rows(source: Input, fields: Collection[str], advance: Callable[[int], None]
             ) from None
 
 
-def _without_nulls(value: Any) -> Any:
-    """A column gives all its objects the same fields, with null for those that one lacks."""
+def _as_python(batch: "pa.RecordBatch", first: Place) -> list[dict]:
+    try:
+        return batch.to_pylist()
+    except UnicodeDecodeError:
+        raise
+    except (ValueError, OverflowError):  # such as a timestamp in nanoseconds
+        kinds = ", ".join(f"{column.name} is {column.type}" for column in batch.schema)[:200]
+        raise first.error(f"a column holds neither text nor messages ({kinds}). Name another with --field.") from None
+
+
+def _size(value: object) -> int:
+    if isinstance(value, str | bytes):
+        return len(value) + 4
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return 4
+
+
+def _as_written(value: Any, kind: "pa.DataType | None") -> Any:
+    """The value that went into a column of this type, which gives all its objects the same fields, null if lacking."""
+    if isinstance(value, str):
+        try:
+            return _parse(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
+        except json.JSONDecodeError as error:
+            raise ValueError(f"a value of the JSON type is broken ({error}). Write the file again.") from None
     if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+        present = ((key, inner) for key, inner in value.items() if inner is not None)
+        return {key: _as_written(inner, None if kind is None else kind.field(key).type) for key, inner in present}
+    if not isinstance(value, list):
+        return value
+    if (items := getattr(kind, "item_type", None)) is not None:  # a map
+        return {key: _as_written(inner, items) for key, inner in value}
+    inside = getattr(kind, "value_type", None)
+    return [_as_written(inner, inside) for inner in value]

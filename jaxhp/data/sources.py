@@ -4,6 +4,7 @@ import itertools
 import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,14 @@ from jaxhp.data import formats
 from jaxhp.data.cache import Cache
 from jaxhp.data.conversations import Index
 from jaxhp.data.corpus import Boundaries, Corpus, DataSet, split_corpus
-from jaxhp.data.disk import Array
-from jaxhp.data.encoding import Encoding, Reading, separator
+from jaxhp.data.disk import Array, edges
+from jaxhp.data.encoding import EDGE, Encoding, separator
 from jaxhp.data.expansion import refuse_past_memory
-from jaxhp.data.inputs import and_more, file_id, find_inputs, reading
-from jaxhp.data.kinds import Input, parts_beside
+from jaxhp.data.inputs import Use, and_more, file_id, find_inputs, reading
+from jaxhp.data.kinds import Input, parts_beside, refuse_pointers
 from jaxhp.data.packing import Conversations
-from jaxhp.data.prepared import Record, all_conversations, read_prepared, read_record, template_identity
+from jaxhp.data.prepared import Prepared, Record, all_conversations, read_prepared, read_record, template_identity
+from jaxhp.data.reading import Reading
 from jaxhp.data.source import Source
 from jaxhp.data.stream import TokenFile, TokenStream
 from jaxhp.data.tokenizer import Tokenizer, load_saved, load_tokenizer
@@ -38,10 +40,15 @@ _READERS = {
 }
 
 
+def named_inputs(settings: DataSettings) -> list[Input]:
+    """The files for training and for validation. `open_corpus` says which are left out."""
+    train = find_inputs(settings.train, lambda _: None, use="training")
+    return train + find_inputs(settings.validation, lambda _: None, use="validation")
+
+
 def choose_tokenizer(settings: DataSettings) -> Tokenizer | None:
     """Loads the named tokenizer, or else the one that prepared data records, or else bytes for text."""
-    # The inputs come first, so that a wrong path is refused before a download. `open_corpus` gives the notes.
-    inputs = find_inputs([*settings.train, *settings.validation], note=lambda _: None)
+    inputs = named_inputs(settings)  # first, so that a wrong path is refused before a download
     if settings.tokenizer is not None:
         return load_tokenizer(settings.tokenizer)
     if prepared := next((source for source in inputs if source.kind == "prepared"), None):
@@ -60,66 +67,44 @@ def open_corpus(
 ) -> Corpus:
     """Opens the training and validation data. Validation files are left out of training folders and globs.
 
-    `trained_on` is the fingerprint of the run that is being resumed. If that run trained on its validation files,
-    they stay in.
+    `trained_on` is the fingerprint of the run that is being resumed. If that run read the same files in an older way,
+    it keeps that way, and so its samples.
     """
     if settings.weights and len(settings.weights) != len(settings.train):
         raise InputError(
             f"data.weights has {len(settings.weights)} entries and data.train has {len(settings.train)}. "
             "Give one weight for each, and quote a glob so that it counts as one."
         )
-    boundaries, weights = _boundaries(settings, tokenizer), settings.weights or [1]
-    groups = [[name] for name in settings.train] if settings.weights else [settings.train]
-    validation = find_inputs(settings.validation, warn)
-    held_out = {file_id(source.path) for source in validation}
-
-    def opened(train: list[list[Input]]) -> Corpus:
-        sets = _open_sets([*train, validation] if validation else train, settings, tokenizer, context)
-        held = sets.pop() if validation else None
-        parts: dict[str, DataSet] = {}
-        if validation:
-            parts = _validation_sets(settings, tokenizer, context)
-        elif settings.validation_fraction and 1 < len(sets) <= MOST_LOSSES:
-            parts = dict(zip(_short_names(settings.train), sets, strict=True))
-        return split_corpus(sets, held, settings.validation_fraction, context, vocab, weights, boundaries, parts)
-
-    def warn_of_overlap(train: list[list[Input]], remedy: str) -> None:
-        if both := [one.path for inputs in train for one in inputs if held_out and file_id(one.path) in held_out]:
-            warn(f"{and_more(both)} is both trained on and validated on, so the validation loss is too low. {remedy}")
-
-    notes: list[str] = []
-    train = [find_inputs(names, notes.append, held_out=held_out) for names in groups]
-    corpus = None
-    if trained_on and held_out and (whole := [find_inputs(names, lambda _: None) for names in groups]) != train:
-        with suppress(InputError):  # such as too few tokens, which the run may have had enough of
-            corpus = opened(train)
-        if not corpus or corpus.fingerprint != trained_on:
-            with suppress(InputError):
-                if (as_trained := opened(whole)).fingerprint == trained_on:
-                    warn_of_overlap(whole, "The run began so and goes on so; a fork would keep them apart")
-                    return as_trained
-    for note in notes:
-        warn(note)
-    warn_of_overlap(train, "Name other files in --data.train")
-    corpus = corpus or opened(train)
+    today = _Opener(settings, tokenizer, context)
+    try:
+        corpus = today.corpus(vocab)
+    except InputError:  # such as too few tokens, which the run may have had enough of
+        if as_begun := _as_begun(today, vocab, trained_on):
+            return as_begun
+        today.report()
+        raise
+    if corpus.fingerprint != trained_on and (as_begun := _as_begun(today, vocab, trained_on)):
+        return as_begun
+    today.report()
     Cache.of(settings).trim()
     return corpus
 
 
-def _validation_sets(settings: DataSettings, tokenizer: Tokenizer | None, context: int) -> dict[str, DataSet]:
-    """Each entry of `settings.validation` by its name, if there are several."""
-    if not 1 < len(settings.validation) <= MOST_LOSSES:
-        return {}
-    names: dict[tuple[Input, ...], str] = {}  # a token file and its index are one set
-    for entry, name in zip(settings.validation, _short_names(settings.validation), strict=True):
-        names.setdefault(tuple(find_inputs([entry], lambda _: None)), name)
-    sets = {}
-    for inputs, name in names.items() if len(names) > 1 else ():
-        try:
-            sets[name] = _open_set(inputs, settings, tokenizer, context)
-        except InputError as error:  # such as too few tokens, which do count in the pooled loss
-            warn(f"{name} gets no validation loss of its own: {error}")
-    return sets
+def _as_begun(today: "_Opener", vocab: int, trained_on: str | None) -> Corpus | None:
+    """The corpus with that fingerprint, if an older reading of the files gives it."""
+    if not trained_on:
+        return None
+    for keeps_apart in (True, False) if today.settings.validation else (True,):
+        older = _Opener(today.settings, today.tokenizer, today.context, as_released=True)
+        with suppress(InputError):
+            if (corpus := older.corpus(vocab, keeps_apart)).fingerprint == trained_on:
+                older.report()
+                warn(
+                    "the run began with an older reading of its data, and keeps it, so that its samples stay the same. "
+                    "A fork or a new run would leave out or mend what docs/data.md and docs/conversations.md list"
+                )
+                return corpus
+    return None
 
 
 def _short_names(paths: Sequence[str]) -> list[str]:
@@ -134,7 +119,9 @@ def _short_names(paths: Sequence[str]) -> list[str]:
 def open_windows(settings: DataSettings, tokenizer: Tokenizer | None, context: int, vocab: int) -> Source:
     """Every window of all of `settings.train`, joined end to end."""
     boundaries = _boundaries(settings, tokenizer)
-    sets = _open_sets([find_inputs(settings.train, warn)], settings, tokenizer, context)
+    opener = _Opener(settings, tokenizer, context)
+    sets = opener.sets([find_inputs(settings.train, warn)])
+    opener.report()
     Cache.of(settings).trim()
     return split_corpus(sets, None, 0, context, vocab, [1], boundaries).train
 
@@ -153,27 +140,128 @@ def _require_eot(tokenizer: Tokenizer | None, setting: str) -> None:
         )
 
 
-def _open_sets(
-    found: Sequence[Sequence[Input]], settings: DataSettings, tokenizer: Tokenizer | None, context: int
-) -> list[DataSet]:
-    """A data set for each list of inputs. Whatever can be refused quickly is, before a long text is tokenized."""
-    everything = [source for inputs in found for source in inputs]
-    _check(everything, settings, tokenizer)
-    _check_memory(everything, Cache.of(settings))
-    are_conversations = [all_conversations(inputs, settings.field) for inputs in found]
-    if settings.separate_documents and not all(are_conversations):
-        _require_eot(tokenizer, "separate_documents")
-    quickest_first = sorted(range(len(found)), key=lambda n: sum(source.size for source in found[n] if source.raw))
-    sets = {number: _open_set(found[number], settings, tokenizer, context) for number in quickest_first}
-    return [sets[number] for number in range(len(found))]
+@dataclass
+class _Opener:
+    """One reading of the data. Its notes wait, since a resumed run may go on with another."""
 
+    settings: DataSettings
+    tokenizer: Tokenizer | None
+    context: int
+    as_released: bool = False
+    notes: list[str] = field(default_factory=list)
 
-def _open_set(inputs: Sequence[Input], settings: DataSettings, tokenizer: Tokenizer | None, context: int) -> DataSet:
-    if all_conversations(inputs, settings.field):
-        return Conversations(list(_conversation_files(inputs, settings, tokenizer)), context)
-    stream = TokenStream(list(_files(inputs, settings, tokenizer)) if inputs else [_built_in(settings, tokenizer)])
-    Windows([(stream, 0, len(stream))], context, 0)  # refuses one that is too short
-    return stream
+    def report(self) -> None:
+        for note in dict.fromkeys(self.notes):
+            warn(note)
+
+    def corpus(self, vocab: int, keeps_apart: bool = True) -> Corpus:
+        """Unless `keeps_apart`, validation files stay in the training folders, as in the oldest runs."""
+        settings, boundaries = self.settings, _boundaries(self.settings, self.tokenizer)
+        validation = find_inputs(settings.validation, self.notes.append, use=self._use("validation"))
+        held_out = {file_id(source.path) for source in validation}
+        groups = [[name] for name in settings.train] if settings.weights else [settings.train]
+        apart, use = held_out if keeps_apart else (), self._use("training")
+        train = [find_inputs(names, self.notes.append, held_out=apart, use=use) for names in groups]
+        if both := [one.path for inputs in train for one in inputs if held_out and file_id(one.path) in held_out]:
+            remedy = "" if self.as_released else ". Name other files in --data.train"
+            self.notes.append(
+                f"{and_more(both)} is both trained on and validated on, so the validation loss is too low{remedy}"
+            )
+        sets = self.sets([*train, validation] if validation else train)
+        held = sets.pop() if validation else None
+        parts: dict[str, DataSet] = {}
+        if validation:
+            parts = self._validation_sets()
+        elif settings.validation_fraction and 1 < len(sets) <= MOST_LOSSES:
+            parts = dict(zip(_short_names(settings.train), sets, strict=True))
+        fraction, weights = settings.validation_fraction, settings.weights or [1]
+        return split_corpus(sets, held, fraction, self.context, vocab, weights, boundaries, parts)
+
+    def sets(self, found: Sequence[Sequence[Input]]) -> list[DataSet]:
+        """A data set for each list of inputs. Whatever can be refused quickly is, before a long text is tokenized."""
+        everything = [source for inputs in found for source in inputs]
+        if not self.as_released:
+            refuse_pointers(everything)
+        _check(everything, self.settings, self.tokenizer)
+        _check_memory(everything, Cache.of(self.settings))
+        are_conversations = [all_conversations(inputs, self._reading) for inputs in found]
+        if self.settings.separate_documents and not all(are_conversations):
+            _require_eot(self.tokenizer, "separate_documents")
+        quickest_first = sorted(range(len(found)), key=lambda n: sum(source.size for source in found[n] if source.raw))
+        sets = {number: self._set(found[number]) for number in quickest_first}
+        return [sets[number] for number in range(len(found))]
+
+    @property
+    def _reading(self) -> Reading:
+        return Reading.of(self.settings, self.as_released)
+
+    def _use(self, use: Use) -> Use:
+        return "as released" if self.as_released else use
+
+    def _validation_sets(self) -> dict[str, DataSet]:
+        """Each entry of `settings.validation` by its name, if there are several."""
+        entries = self.settings.validation
+        if not 1 < len(entries) <= MOST_LOSSES:
+            return {}
+        names: dict[tuple[Input, ...], str] = {}  # a token file and its index are one set
+        for entry, name in zip(entries, _short_names(entries), strict=True):
+            names.setdefault(tuple(find_inputs([entry], lambda _: None, use=self._use("validation"))), name)
+        sets = {}
+        for inputs, name in names.items() if len(names) > 1 else ():
+            try:
+                sets[name] = self._set(inputs)
+            except InputError as error:  # such as too few tokens, which do count in the pooled loss
+                self.notes.append(f"{name} gets no validation loss of its own: {error}")
+        return sets
+
+    def _set(self, inputs: Sequence[Input]) -> DataSet:
+        if all_conversations(inputs, self._reading):
+            files = list(self._conversation_files(inputs))
+            return Conversations(files, self.context, self.notes.append, cuts=not self.as_released)
+        stream = TokenStream(list(self._files(inputs)) if inputs else [self._built_in()])
+        Windows([(stream, 0, len(stream))], self.context, 0)  # refuses one that is too short
+        return stream
+
+    def _tokenized(self, sources: Sequence[Input]) -> tuple[AnyPath, Prepared]:
+        name = and_more([source.path for source in sources])
+        return as_path(name), Cache.of(self.settings).tokens(sources, _for_text(self.tokenizer, name), self._reading)
+
+    def _files(self, inputs: Sequence[Input]) -> Iterator[TokenFile]:
+        files: list[tuple[TokenFile, bool]] = []  # and whether jaxhp tokenized it
+        for raw, run in itertools.groupby(inputs, lambda source: source.raw):
+            if raw:
+                path, (tokens, _) = self._tokenized(list(run))
+                files.append((TokenFile(path, tokens), True))
+            else:
+                files += [(TokenFile(one.path, _read(one, self.settings)), one.kind == "prepared") for one in run]
+        yield files[0][0]
+        for (before, after_ours), (file, ours) in itertools.pairwise(files):
+            # Our tokens end with a document and no end-of-text. Other trainers' shards may be cut anywhere.
+            if (after_ours or ours) and self.tokenizer:
+                last, first = edges(before.tokens, EDGE)[1], edges(file.tokens, EDGE)[0]
+                options = replace(self._reading, start_token=ours and self._reading.start_token)
+                if end := separator(last, first, self.tokenizer, options):
+                    yield TokenFile(file.path, np.array(end))
+            yield file
+
+    def _conversation_files(self, inputs: Sequence[Input]) -> Iterator[tuple[TokenFile, Index]]:
+        cache = Cache.of(self.settings)
+        for raw, run in itertools.groupby(inputs, lambda source: source.raw):
+            if raw:
+                found = dict([self._tokenized(list(run))])
+            else:
+                found = {source.path.parent: read_prepared(cache.on_disk(source).parent) for source in run}
+            yield from ((TokenFile(path, tokens), index) for path, (tokens, index) in found.items() if index)
+
+    def _built_in(self) -> TokenFile:
+        """The modules at the top of the running Python's standard library."""
+        name = Path("the built-in corpus")
+        tokenizer = _for_text(self.tokenizer, name)
+        paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
+        inputs = [Input(path, "text", path.stat().st_size) for path in paths]
+        if tokenizer.identity == "bytes":  # as quick as reading a cache
+            return TokenFile(name, np.concatenate(list(Encoding(inputs, tokenizer, self._reading))))
+        return TokenFile(name, Cache.of(self.settings).tokens(inputs, tokenizer, self._reading).tokens)
 
 
 def _check(inputs: Sequence[Input], settings: DataSettings, tokenizer: Tokenizer | None) -> None:
@@ -229,38 +317,6 @@ def _check_memory(inputs: Sequence[Input], cache: Cache) -> None:
         refuse_past_memory(and_more(compressed), unpacked)
 
 
-def _files(inputs: Sequence[Input], settings: DataSettings, tokenizer: Tokenizer | None) -> Iterator[TokenFile]:
-    files: list[tuple[TokenFile, bool]] = []  # and whether jaxhp tokenized it
-    for raw, run in itertools.groupby(inputs, lambda source: source.raw):
-        sources = list(run)
-        if raw:
-            name = and_more([source.path for source in sources])
-            tokens, _ = Cache.of(settings).tokens(sources, _for_text(tokenizer, name), Reading.of(settings))
-            files.append((TokenFile(as_path(name), tokens), True))
-        else:
-            files += [(TokenFile(one.path, _read(one, settings)), one.kind == "prepared") for one in sources]
-    yield files[0][0]
-    for (_, after_ours), (file, ours) in itertools.pairwise(files):
-        # Our tokens end with a document and no end-of-text. Other trainers' shards may be cut anywhere.
-        if (after_ours or ours) and tokenizer and (end := separator(tokenizer, ours and bool(settings.start_token))):
-            yield TokenFile(file.path, np.array(end))
-        yield file
-
-
-def _conversation_files(
-    inputs: Sequence[Input], settings: DataSettings, tokenizer: Tokenizer | None
-) -> Iterator[tuple[TokenFile, Index]]:
-    cache = Cache.of(settings)
-    for raw, run in itertools.groupby(inputs, lambda source: source.raw):
-        sources = list(run)
-        if raw:
-            name = and_more([source.path for source in sources])
-            found = {as_path(name): cache.tokens(sources, _for_text(tokenizer, name), Reading.of(settings))}
-        else:
-            found = {source.path.parent: read_prepared(cache.on_disk(source).parent) for source in sources}
-        yield from ((TokenFile(path, tokens), index) for path, (tokens, index) in found.items() if index)
-
-
 def _read(source: Input, settings: DataSettings) -> Array:
     path, dtype = Cache.of(settings).on_disk(source), settings.dtype
     with reading(source.path):
@@ -282,14 +338,3 @@ def _for_text(tokenizer: Tokenizer | None, name: object) -> Tokenizer:
     if tokenizer is None:
         raise InputError(f"{name} is text, so data.tokenizer cannot be none. Name one, such as bytes.")
     return tokenizer
-
-
-def _built_in(settings: DataSettings, tokenizer: Tokenizer | None) -> TokenFile:
-    """The modules at the top of the running Python's standard library."""
-    name = Path("the built-in corpus")
-    tokenizer = _for_text(tokenizer, name)
-    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
-    inputs = [Input(path, "text", path.stat().st_size) for path in paths]
-    if tokenizer.identity == "bytes":  # as quick as reading a cache
-        return TokenFile(name, np.concatenate(list(Encoding(inputs, tokenizer, Reading.of(settings)))))
-    return TokenFile(name, Cache.of(settings).tokens(inputs, tokenizer, Reading.of(settings)).tokens)

@@ -1,0 +1,64 @@
+"""What a record is, by its fields."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+MEDIA = ("image", "images", "videos", "audios")
+RECORD_MARKS = ("weight", "loss_weight", "train", "label")  # that keep a whole record out of the loss
+TOKEN_MASKS = ("completion_mask", "assistant_masks")
+CONVERSATION_FIELDS = (
+    *("messages", "conversations", "prompt", "completion", "system", "tools", "functions", "chat_template_kwargs"),
+    *("input_ids", "labels", "attention_mask", "seq_lengths", *TOKEN_MASKS, *RECORD_MARKS, *MEDIA),
+)
+
+
+def is_conversation(record: dict, field: str) -> bool:
+    """Whether it has targets of its own. `field` is the one that would hold a text, and may hold messages instead."""
+    if (value := record.get(field)) is not None:
+        return _has_messages(record, field) or (field == "input_ids" and isinstance(value, list))
+    return bool(record.keys() & {"messages", "conversations", "input_ids"}) or _is_pair(record)
+
+
+def messages_field(record: dict, field: str) -> str | None:
+    """The field with its messages. None if it has a prompt and a completion instead."""
+    if _has_messages(record, field):
+        return field
+    names = [name for name in ("messages", "conversations") if name in record]
+    filled = [name for name in names if record[name] is not None]
+    return next(iter(filled if filled or _is_pair(record) else names), None)
+
+
+def _has_messages(record: dict, field: str) -> bool:
+    value = record.get(field) if field == "text" else parsed(record.get(field))
+    return isinstance(value, list) and (field == "messages" or any(map(_is_message, value)))
+
+
+def _is_pair(record: dict) -> bool:
+    return record.keys() >= {"prompt", "completion"}
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(message := parsed(value), dict) and ("role" in message or "from" in message)
+
+
+def parsed(value: Any) -> Any:
+    """The list or object, if `value` is one written as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def shown(value: object, limit: int = 40) -> str:
+    """A record's value, for a message. Parquet's may be of a type that JSON lacks."""
+    return json.dumps(value, default=repr)[:limit]
+
+
+def require_characters(text: str) -> None:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            half = f"\\u{ord(text[error.start]):x}"
+            raise ValueError(f"{half} is half of a surrogate pair, not a character. Mend or remove it.") from None
