@@ -16,20 +16,20 @@ CONVERSATION_FIELDS = (
 def is_conversation(record: dict, field: str) -> bool:
     """Whether it has targets of its own. `field` is the one that would hold a text, and may hold messages instead."""
     if (value := record.get(field)) is not None:
-        return _has_messages(record, field) or (field == "input_ids" and isinstance(value, list))
+        return has_messages(record, field) or (field == "input_ids" and isinstance(value, list))
     return bool(record.keys() & {"messages", "conversations", "input_ids"}) or _is_pair(record)
 
 
 def messages_field(record: dict, field: str) -> str | None:
     """The field with its messages. None if it has a prompt and a completion instead."""
-    if _has_messages(record, field):
+    if has_messages(record, field):
         return field
     names = [name for name in ("messages", "conversations") if name in record]
     filled = [name for name in names if record[name] is not None]
     return next(iter(filled if filled or _is_pair(record) else names), None)
 
 
-def _has_messages(record: dict, field: str) -> bool:
+def has_messages(record: dict, field: str) -> bool:
     value = record.get(field) if field == "text" else parsed(record.get(field))
     return isinstance(value, list) and (field == "messages" or any(map(_is_message, value)))
 

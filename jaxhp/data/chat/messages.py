@@ -3,11 +3,11 @@
 A malformed record raises ValueError, whose text continues a sentence that names the line.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jaxhp.data.chat.template import ChatTemplate, Message, Variables, to_json
-from jaxhp.data.fields import MEDIA, RECORD_MARKS, messages_field, parsed, shown
+from jaxhp.data.fields import MEDIA, RECORD_MARKS, has_messages, messages_field, parsed, shown
 
 Span = tuple[int, int]  # start and stop
 
@@ -32,13 +32,11 @@ class Conversation(NamedTuple):
 
 
 def read_conversation(record: dict, text_field: str, template: ChatTemplate) -> Conversation:
-    if name := messages_field(record, text_field):
-        turns = _turns(record, name, template)
-    else:
-        turns = _turns(record, "prompt", template, "user")
-        for turn in turns:
-            turn.is_trained = False
-        turns += _turns(record, "completion", template, "assistant")
+    name = messages_field(record, text_field)
+    turns = _turns(record, name, template) if name else _turns(record, "completion", template, "assistant")
+    # A column of replies, such as `chosen`, has its questions in `prompt`.
+    if not name or (record.get("prompt") and name != "prompt" and all(one.message["role"] != "user" for one in turns)):
+        turns[:0] = (replace(turn, is_trained=False) for turn in _turns(record, "prompt", template, "user"))
     if (system := record.get("system")) and all(turn.message["role"] != "system" for turn in turns):
         turns.insert(0, _turn({"role": "system", "content": system}, "system", template))
     if turns:
@@ -71,7 +69,7 @@ def _variables(record: dict) -> Variables:
 
 def _turns(record: dict, name: str, template: ChatTemplate, role_of_text: str | None = None) -> list[Turn]:
     value = record[name]
-    if role_of_text and isinstance(value, str):
+    if role_of_text and isinstance(value, str) and not has_messages(record, name):
         return [_turn({"role": role_of_text, "content": value}, name, template)]
     if not isinstance(messages := parsed(value), list):
         raise ValueError(f"{name} is {shown(value)}, not {'a string or ' if role_of_text else ''}a list.")

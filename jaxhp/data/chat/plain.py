@@ -7,7 +7,7 @@ import numpy as np
 from jaxhp.data.chat.targets import Rendering, common_ids
 from jaxhp.data.chat.template import ChatTemplate
 from jaxhp.data.encoding import ends_with
-from jaxhp.data.fields import MEDIA, TOKEN_MASKS, messages_field, shown
+from jaxhp.data.fields import MEDIA, TOKEN_MASKS, has_messages, messages_field, shown
 from jaxhp.data.pieces import encode_all
 from jaxhp.data.tokenizer import Tokenizer
 
@@ -19,7 +19,9 @@ def plain_renderings(record: dict, field: str, template: ChatTemplate) -> list[R
     if record.get("input_ids") is not None and (field == "input_ids" or record.get(field) is None):
         return _from_ids(record, template.tokenizer)
     prompt, completion = record.get("prompt"), record.get("completion")
-    if messages_field(record, field) or not (isinstance(prompt, str) and isinstance(completion, str)):
+    if messages_field(record, field) or has_messages(record, "prompt"):
+        return None
+    if not (isinstance(prompt, str) and isinstance(completion, str)):
         return None
     if any(map(record.get, ("system", "tools", "functions", *MEDIA))):
         return None

@@ -70,8 +70,10 @@ class Sequences:
         draft, old = _Draft(first), ""
         checked = self.trained[first - 1] if first else 0  # the messages before it were found in a prompt
         for number in self.trained[first:]:
-            turns = self._excerpt(draft.last, number) if in_excerpts else self._turns[: number + 1]
             try:
+                if in_excerpts and checked not in (0, draft.last):  # a turn that is left out needs no more than this
+                    self._renderer.locate(self._excerpt(checked, number), number - checked)
+                turns = self._excerpt(draft.last, number) if in_excerpts else self._turns[: number + 1]
                 new, place = self._renderer.locate(turns, number - checked)
             except LeftOut as reason:
                 count = len(self.trained) - draft.following if reason.lasts else 1
@@ -132,15 +134,9 @@ class Sequences:
         if differs < was.opening:
             return None
         said, core = old[was.core : was.stop], min(differs, was.core) + shift
-        for kept in said, said.rstrip(), self._without_end_of_text(said):
+        for kept in said, said.removesuffix(self._template.ending), said.rstrip():
             reach = was.core + shift + (_LONGEST_LEAD if differs <= was.core else 0) + len(kept)
             if kept and (found := new.find(kept, core, reach)) >= 0:
                 start = min(was.start, differs) + shift
                 return Place(was.opening + shift, start, found, found + len(kept), was.masked)
         return None
-
-    def _without_end_of_text(self, said: str) -> str:
-        """Phi-3's template ends the last turn as any other, and then ends the text."""
-        shorter = said.rstrip().removesuffix(self._template.tokenizer.special_tokens.get("eos_token", ""))
-        closer = self._template.closer
-        return shorter if closer and shorter.rstrip().endswith(closer) else ""

@@ -58,11 +58,23 @@ class ChatTemplate:
         """The special token that closes the assistant's turns, if one does. With no template, that is end-of-text."""
         if not self._templates:
             return self.tokenizer.eot
-        try:
-            ending = self.render([ASK, {"role": "assistant", "content": "Reply"}], {}).rpartition("Reply")[2]
-        except TemplateError:
-            return None
-        return next(filter(self.tokenizer.added.get, self.tokenizer.encode(ending).tolist()), None)
+        return next(filter(self.tokenizer.added.get, self.tokenizer.encode(self._after_reply).tolist()), None)
+
+    @cached_property
+    def closer(self) -> str:
+        """The text of `end_of_turn`."""
+        return "" if (token := self.end_of_turn()) is None else self.tokenizer.decode([token])
+
+    @cached_property
+    def ending(self) -> str:
+        """What follows the last turn's closer and the white space after it, as end-of-text does in Phi-3's."""
+        return self._after_reply.partition(self.closer)[2].lstrip() if self.closer else ""
+
+    @cached_property
+    def _after_reply(self) -> str:
+        with suppress(TemplateError):
+            return self.render([ASK, {"role": "assistant", "content": "Reply"}], {}).rpartition("Reply")[2]
+        return ""
 
     def has_rendered(self, prompt: str) -> bool:
         """Whether a prompt is in the template's form already: it has the words that follow a user's text."""
@@ -73,11 +85,6 @@ class ChatTemplate:
         with suppress(TemplateError):
             return self.render([ASK], {}, asks=True).rpartition(ASK["content"])[2].partition("<think>")[0].strip()
         return ""
-
-    @cached_property
-    def closer(self) -> str:
-        """The text of `end_of_turn`."""
-        return "" if (token := self.end_of_turn()) is None else self.tokenizer.decode([token])
 
     @cached_property
     def argument_forms(self) -> set[type]:

@@ -62,18 +62,19 @@ class Renderer:
         Args:
           unchecked: how many of the turns before the last one have not been looked for in an earlier prompt.
         """
-        *earlier, turn = turns
-        messages = [one.message for one in turns]
+        turn, messages = turns[-1], [one.message for one in turns]
         if unreadable := next((one.unreadable for one in turns[-1 - unchecked :] if one.unreadable), None):
             raise LeftOut(f"{unreadable} cannot be given to a template", lasts=True)
         if turn.message["role"] != "assistant":
             raise LeftOut(f"only the assistant's turns can be trained on, and not the {turn.message['role']}'s")
         prompt, text = self._prompt_and_text(messages)
-        frame = self._check_cause(messages[:-1], unchecked) if prompt else 0
-        opening = max(len(prompt) - frame, 0) if earlier else 0
-        start = self._start(prompt, text, opening)
+        if prompt and (start := self._end_of_prompt(prompt, text)) is not None:
+            opening = len(prompt) - self._check_cause(messages[:-1], unchecked)
+        else:  # nothing precedes it, or that is rendered in another way once the turn follows
+            self._check_cause(messages[:-1], unchecked, reply=turn.message)
+            opening = start = self._end_of_header(messages, text)
         core = start + _first_held(turn.message, text[start:])
-        return text, Place(min(opening, start), start, core, len(text), self._masked(turns, text, core))
+        return text, Place(max(min(opening, start), 0), start, core, len(text), self._masked(turns, text, core))
 
     def _render(self, messages: list[Message], asks: bool = False) -> str:
         return self._template.render(messages, self._variables, asks)
@@ -91,27 +92,34 @@ class Renderer:
                     return prompt, prompt + text.removeprefix(bare_prompt)
         return prompt, text
 
-    def _start(self, prompt: str, text: str, opening: int) -> int:
-        """Where the generation prompt ends in `text`."""
-        if prompt and text.startswith(prompt):
-            return len(prompt)
+    def _header(self) -> str:
+        """What the generation prompt adds."""
         asking = self._render([ASK], asks=True)
-        header, same = asking[agreement(self._render([ASK]), asking) :], agreement(prompt, text)
-        if prompt and same > len(prompt) - len(header):  # it begins the reply, as with <think>, and this one does not
-            return same
-        if same >= opening:  # what precedes ends in another way once the turn follows it, or nothing precedes
-            for stop in len(header), *(mark.start() for mark in reversed(list(re.finditer("<", header)))):
-                if stop and (found := text.find(header[:stop], same)) >= 0:
-                    return found + stop
-            if not header or same == len(prompt) - len(header):
-                return same
-        raise TemplateError(
-            "the chat template renders what precedes an assistant's turn differently once that is added, so its "
-            "tokens cannot be told apart. Change the conversation or the template."
-        )
+        return asking[agreement(self._render([ASK]), asking) :]
 
-    def _check_cause(self, messages: list[Message], unchecked: int) -> int:
-        """Tags what the turn answers, and looks for the tags in the prompt. Returns how much follows the last."""
+    def _end_of_prompt(self, prompt: str, text: str) -> int | None:
+        """The prompt may go on to begin the reply, as with <think>, and this reply may begin otherwise."""
+        same = agreement(prompt, text)
+        return same if same == len(prompt) or same > len(prompt) - len(self._header()) else None
+
+    def _end_of_header(self, messages: list[Message], text: str) -> int:
+        """After as much of the generation prompt as comes last before the place where another reply would differ."""
+        other = self._render([*messages[:-1], {"role": "assistant", "content": _TAG}])
+        body, header = agreement(text, other), self._header()
+        beginnings = [header, *(header[: mark.start()] for mark in re.finditer("(?<=.)<", header, re.DOTALL))]
+        found, length = max((text.rfind(beginning, 0, body), len(beginning)) for beginning in beginnings)
+        if found < 0:
+            raise TemplateError(
+                "the chat template does not begin an assistant's turn with its generation prompt, so the turn's "
+                "tokens cannot be told apart. Change the conversation or the template."
+            )
+        return found + length
+
+    def _check_cause(self, messages: list[Message], unchecked: int, reply: Message | None = None) -> int:
+        """Tags what a turn answers, and looks for the tags in its prompt, or else in the text that ends with `reply`.
+
+        Returns how many characters follow the last tag.
+        """
         names: list[str] = []
 
         def tagged(text: str, name: str, at_both_ends: bool = False) -> str:
@@ -143,7 +151,8 @@ class Renderer:
                 variables["documents"] = [
                     one | {"text": tagged(one["text"], "the documents")} if _has_text(one) else one for one in documents
                 ]
-        prompt = self._template.render([*messages[:checked], *map(with_tags, messages[checked:])], variables, asks=True)
+        marked = [*messages[:checked], *map(with_tags, messages[checked:]), *([reply] if reply else [])]
+        prompt = self._template.render(marked, variables, asks=not reply)
         found = {int(tag[1]): tag.end() for tag in _TAGS.finditer(prompt)}
         if dropped := next((name for number, name in enumerate(names) if number not in found), None):
             raise LeftOut(f"the chat template drops {dropped}", lasts=True)
