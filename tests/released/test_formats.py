@@ -31,6 +31,8 @@ RUNS = {  # and their data
     "format-2/own-model": [],
     "format-2/custom-gpt": ["format-1/prepared"],
     "format-2/exact": ["format-1/prepared"],  # begun on two replicas
+    # Today's reading differs: a long conversation, masks, a dropped call, doubled tokens, and a folder's test/.
+    "format-2/raw": ["format-2/raw-chats.jsonl", "format-2/raw-texts"],
     "format-3/exact": ["format-1/prepared"],  # the same, with a signature and `parallel.attention`
 }
 CODE = {"format-2/own-model": parts.own_model, "format-2/custom-gpt": parts.custom_gpt}
@@ -59,6 +61,17 @@ def test_a_run_resumes_with_the_recorded_metrics(tmp_path, name):
         for key, value in recorded.items():
             if key != "checksum":  # bits belong to one processor and one version of JAX
                 assert line[key] == (value and pytest.approx(value, rel=1e-5, abs=0)), f"{key} of step {line['step']}"
+
+
+def test_a_run_keeps_its_older_reading_only_of_the_same_files(tmp_path, capsys):
+    run, names = shutil.copytree(HERE / "format-2/raw", tmp_path / "run"), RUNS["format-2/raw"]
+    for _ in range(2):  # the second start finds a checkpoint of today's format
+        jaxhp.train(jaxhp.Config(out=run, stop_after=4, data={"train": [HERE / name for name in names]}))
+        said = capsys.readouterr().err
+        assert said.count("older reading") == 1 and "left out of training" not in said
+    (fewer := tmp_path / "fewer.jsonl").write_text((HERE / names[0]).read_text().partition("\n")[2])
+    with pytest.raises(jaxhp.InputError, match="another run"):
+        jaxhp.train(jaxhp.Config(out=run, data={"train": [fewer, HERE / names[1]]}))
 
 
 def test_a_checkpoint_evaluates_and_samples_as_it_did(released):
