@@ -250,7 +250,7 @@ class DataSettings(Section):
         None, "bytes, a Hugging Face name, a tokenizer.json or none [bytes for text]",
         BINDS_DATA, names="tokenizer", replaced_by=("model",),
     )  # fmt: skip
-    field: Text = setting("text", "the field or column that holds the text", BINDS_DATA, anew=rules.on_new_data)
+    field: Text = setting("text", "the field or column with the text or messages", BINDS_DATA, anew=rules.on_new_data)
     cache: Text | None = setting(
         None, "where tokenized text and fetched tokens are kept [~/.cache/jaxhp/data]",
         FREE, names="path", may_differ_in_replay=True,

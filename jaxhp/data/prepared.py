@@ -86,7 +86,9 @@ def read_prepared(folder: Path) -> Prepared:
 
 
 def write_index(folder: Path, index: Index) -> None:
-    np.savez(folder / INDEX, **index._asdict() | {"left_out": json.dumps(index.left_out, sort_keys=True)})
+    arrays = index._asdict()
+    arrays["left_out"] = json.dumps(index.left_out, sort_keys=True)
+    np.savez(folder / INDEX, **arrays)
 
 
 def are_conversations(source: Input, options: Reading) -> bool | None:

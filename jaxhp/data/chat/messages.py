@@ -11,7 +11,8 @@ from jaxhp.data.fields import MEDIA, RECORD_MARKS, has_messages, messages_field,
 
 Span = tuple[int, int]  # start and stop
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_RESULTS = ("tool", "function", "ipython")
+ROLES = ("system", "developer", "user", "assistant", *_RESULTS)
 REASONING = ("reasoning_content", "thinking", "reasoning")  # transformers takes each for the others
 _OTHER_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
 _MARKS = (*RECORD_MARKS, "training", "trainable", "loss", "loss_mask", "step_loss_mask", "loss_scale")
@@ -119,16 +120,8 @@ def _read_content(turn: Turn, name: str) -> None:
     """Makes the content a string. Parts that are reasoning or tool calls go to those fields."""
     message = turn.message
     holds_more = any(message.get(key) for key in ("tool_calls", *REASONING))
-    content = message.get("content", "" if holds_more else None)
-    is_parts = isinstance(content, list) and all(isinstance(part, str) or _kind(part) for part in content)
-    if message["role"] in ("tool", "function", "ipython") and not isinstance(content, str | None):
-        is_text = is_parts and content and all(_kind(part) in _TEXT_PARTS for part in content)
-        content, is_parts = (content, True) if is_text else (to_json(content), False)
-    if not (is_parts or isinstance(content, str)):
-        raise ValueError(f"the content of {name} is {shown(content)}, not text. Mend or remove the line.")
     text, marks = "", []
-    for part in content if is_parts else [content]:
-        part = {"text": part} if isinstance(part, str) else part
+    for part in _parts(message.get("content", "" if holds_more else None), message["role"], name):
         kind, mark = _kind(part), _mark(part, f"a part of {name}")
         value = next((part[key] for key in ("text", "value", "content", kind) if part.get(key) is not None), None)
         marks.append(mark)
@@ -150,6 +143,17 @@ def _read_content(turn: Turn, name: str) -> None:
     turn.masked += _masked_ranges(message, name)
     if (set(marks) == {False} or turn.masked == [(0, len(text))]) and not holds_more:
         turn.is_trained = False
+
+
+def _parts(content: object, role: str, name: str) -> list[dict]:
+    given: list = content if isinstance(content, list) else [content]
+    parts = [{"text": part} if isinstance(part, str) else part for part in given]
+    is_text = isinstance(content, str) or (given and all(_kind(part) in _TEXT_PARTS for part in given))
+    if role in _RESULTS and content is not None and not is_text:
+        return [{"text": to_json(content)}]
+    if isinstance(content, dict) or not all(map(_kind, parts)):
+        raise ValueError(f"the content of {name} is {shown(content)}, not text. Mend or remove the line.")
+    return parts
 
 
 def _kind(part: object) -> str | None:

@@ -1,6 +1,7 @@
 """A text's tokens, and which of them are targets."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from jaxhp.data.chat.messages import Span
 from jaxhp.data.pieces import encode_all
 from jaxhp.data.tokenizer import Tokenizer
 
-_LEAD_IN = 96  # characters, after which a tokenizer no longer shows where its text began
+_AROUND = 96  # characters on each side of a place, on which its tokens may depend
+_WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 _MOST_MERGED = 4  # tokens at the end of a text that may change once more follows
 
 
@@ -39,17 +41,28 @@ def tokenized(text: str, turns: Sequence[Sequence[Span]], tokenizer: Tokenizer) 
 def _token_counts(text: str, bounds: list[int], tokenizer: Tokenizer) -> tuple[np.ndarray, list[int]]:
     """The ids, and `common_ids(encode(text[:bound]), ids)` for each bound, from the text since the bound before."""
     steps = list(itertools.pairwise(bounds))
-    parts = (text[max(last - _LEAD_IN, 0) : stop] for last, bound in steps for stop in (last, bound))
+    starts = [_lead_in(text, last) for last, _ in steps]
+    parts = (
+        text[start:stop]
+        for start, (last, bound) in zip(starts, steps, strict=True)
+        for stop in (last, last + _AROUND, bound)
+    )
     encoded = encode_all(itertools.chain([text], parts), tokenizer)
     ids, counts = next(encoded), [0]
-    for (_, bound), lead_in, longer in zip(steps, encoded, encoded, strict=False):
-        added = longer[common_ids(lead_in, longer) :]
+    for (_, bound), up_to_last, past_last, up_to_bound in zip(steps, encoded, encoded, encoded, strict=False):
+        added = up_to_bound[common_ids(up_to_last, past_last) :]
         count = common_ids(added, ids[counts[-1] :])
-        if count == len(added) or count >= max(len(added) - _MOST_MERGED, 1):
+        if count >= max(len(added) - _MOST_MERGED, 1):
             counts.append(counts[-1] + count)
         else:
             counts.append(common_ids(next(encode_all([text[:bound]], tokenizer)), ids))
     return ids, counts[: len(bounds)]
+
+
+def _lead_in(text: str, place: int) -> int:
+    """Where to begin a text, so that its tokens at `place` are those of the whole: some way before a word's end."""
+    word = _WORD_END.match(text, max(place - 8 * _AROUND, 0), place + 1)
+    return max((word.end() if word else place) - _AROUND, 0)
 
 
 def common_ids(one: np.ndarray, other: np.ndarray) -> int:
