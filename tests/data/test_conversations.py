@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 
 import numpy as np
 import pytest
@@ -9,8 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxhp.cli import main
+from jaxhp.data.cache import Cache
 from jaxhp.data.chat import ChatTemplate
+from jaxhp.data.inputs import find_inputs
 from jaxhp.data.packing import pack
+from jaxhp.data.prepared import INDEX
+from jaxhp.data.reading import Reading
 from jaxhp.data.source import MOST_DOCUMENTS
 from jaxhp.data.tokenizer import load_tokenizer
 from jaxhp.errors import InputError
@@ -82,31 +87,153 @@ def test_a_system_text_that_the_template_shows_only_in_the_last_users_turn_is_ke
     assert spelled(opened(path, tokenizer).train, tokenizer) == ["Sa.[b.]", "a.b.Sc.[d.]"]
 
 
-def test_those_that_are_too_long_or_unanswered_are_counted(tmp_path, tokenizer, capsys):
-    lengths = [{"messages": turns("a" * n, "b")} for n in (1, 9, 10, 30)]  # 22 tokens more each
-    path = write_lines(tmp_path / "a.jsonl", [*lengths, {"messages": turns("a")}, {"messages": []}])
-    found = opened(path, tokenizer, context=30)
-    assert spelled(found.train, tokenizer) == ["user:a.assistant:[b.]", "user:aaaaaaaaa.assistant:[b.]"]
-    said = capsys.readouterr().err
-    assert f"of the 6 conversations in {path}, these are left out: 2 too long for a context of 30" in said
-    assert "(all would fit in 51) and 2 with no assistant turn" in said
-    with pytest.raises(InputError, match="no conversation to use: 4 too long"):
-        opened(path, tokenizer, context=8)
+def said(messages, **more):
+    return {"messages": [{"role": "user", "content": "a"}, *messages], **more}
+
+
+def reply(content="b", **more):
+    return {"role": "assistant", "content": content, **more}
+
+
+CALL = {"name": "f", "arguments": {"x": 1}}
+CALLED = 'user:a.assistant:[f{"x": 1}.]'
+CALLING = chats.CHATML.replace(
+    "<end>",
+    "{% for c in message.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}<end>",
+)
+CALLING = "{{ mode }}{% for tool in tools or [] %}{{ tool.function.name }}!{% endfor %}" + CALLING
+PLAIN, MASKED = "user:a.assistant:[b.]", "user:a.assistant:no.user:c.assistant:[d.]"
+MARKS = {"train": False, "loss_weight": 0.0, "label": False, "training": False, "loss": False, "masked": True}
+
+
+@pytest.mark.parametrize(
+    ("record", "expected"),
+    [
+        ({"messages": json.dumps(turns("a", "b"))}, PLAIN),
+        ({"prompt": json.dumps(turns("a")), "completion": json.dumps([reply()])}, PLAIN),
+        ({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}, PLAIN),
+        ({"prompt": "a", "messages": [reply()]}, PLAIN),
+        (said([reply([{"type": "text", "value": "b"}])], system="", label=0, tools="[]"), PLAIN),
+        (said([reply(None, refusal="b")]), PLAIN),
+        ({"messages": turns("<s>a", "b<end>\n")}, PLAIN),
+        ({"prompt": "<turn>user\na<end>\n<turn>assistant\n", "completion": "b<end>\n"}, f"<s>{PLAIN}"),
+        ({"messages": [reply("hi"), *turns("a", "b")]}, f"assistant:[hi.]{PLAIN}"),
+        *((said([reply("no", **{key: value}), *turns("c", "d")]), MASKED) for key, value in MARKS.items()),
+        (said([reply([{"text": "no", "weight": 0}]), *turns("c", "d")]), MASKED),
+        (said([reply(["a", {"text": " a ", "weight": 0}, "a"])]), "user:a.assistant:[a] a [a.]"),
+        (
+            said([reply("xyz", train_detail=[{"begin_offset": 0, "end_offset": 1, "train": False}])]),
+            "user:a.assistant:xy[z.]",
+        ),
+        (said([reply(None, tool_calls=[{"function": CALL | {"arguments": '{"x":1}'}}])]), CALLED),
+        (said([reply(None, tool_calls=json.dumps([{"function": CALL}]))]), CALLED),
+        (said([reply("", function_call=CALL)]), CALLED),
+        (said([reply([{"type": "tool_call", "value": json.dumps(CALL)}])]), CALLED),
+        (said([{"from": "function_call", "value": json.dumps(CALL)}]), CALLED),
+        (said([reply()], tools=json.dumps([{"function": CALL}])), f"f!{PLAIN}"),
+        (said([reply()], functions=[CALL]), f"f!{PLAIN}"),
+        (said([{"role": "tool", "content": {"x": 1}}, reply()]), 'user:a.tool:{"x": 1}.assistant:[b.]'),
+        (said([reply()], chat_template_kwargs={"mode": "brief "}), f"brief {PLAIN}"),
+        ({"input_ids": [*b"abcde"], "labels": [-100, 98, -100, 100, -100]}, "a[b]c[d]"),
+        ({"input_ids": [*b"-abc"], "attention_mask": [0, 1, 1, 1], "completion_mask": [0, 0, 0, 1]}, "ab[c]"),
+    ],
+)
+def test_other_trainers_forms_mean_what_they_do_there(tmp_path, record, expected):
+    tokenizer = str(chats.write_tokenizer(tmp_path / "tokenizer", CALLING))
+    assert spelled(opened(write_lines(tmp_path / "a.jsonl", [record]), tokenizer).train, tokenizer) == [expected]
+
+
+@pytest.mark.parametrize("written", [list, json.dumps])
+def test_the_field_may_name_a_column_of_messages(tmp_path, tokenizer, written):
+    path = write_lines(tmp_path / "a.jsonl", [{"dialog": written(turns("a", "b"))}])
+    assert spelled(opened(path, tokenizer, field="dialog").train, tokenizer) == [PLAIN]
+
+
+def test_with_no_template_a_completion_follows_its_prompt_and_ends_the_text(tmp_path):
+    tokenizer, end = str(chats.write_tokenizer(tmp_path / "tokenizer", "")), "<|endoftext|>"
+    records = [{"prompt": "a", "completion": " b"}, {"prompt": "<s>c", "completion": f"d{end}"}]
+    found = opened(write_lines(tmp_path / "a.jsonl", records), tokenizer).train
+    assert spelled(found, tokenizer) == [f"<s>a[ b{end}]", f"<s>c[d{end}]"]
+    assert ChatTemplate(load_tokenizer(tokenizer)).end_of_turn() == 256
+
+
+DROPPING = chats.CHATML.replace("in messages", "in messages if message.role in ('user', 'assistant')")
+DROPPING = DROPPING.replace("message.content", "message.content[:20]")
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        (said([reply(None, tool_calls=[CALL])]), "drops or changes a tool call"),
+        (said([reply("so b", reasoning="so")]), "drops or changes reasoning"),
+        (said([reply("long" * 6)]), "drops or changes the reply's text"),
+        (said([reply("", tool_calls=[CALL], weight=0), *turns("c", "d")]), "drops an earlier tool call"),
+        (said([{"role": "tool", "content": "a"}, reply()]), "drops a turn of the role tool"),
+        (said([{"role": "developer", "content": "a"}, reply()]), "drops a turn of the role developer"),
+        ({"messages": turns("long" * 6, "b")}, "drops a turn of the role user"),
+        (said([reply()], tools=[CALL]), "drops the tools"),
+        (said([reply()], chat_template_kwargs={"documents": [{"text": "a"}]}), "drops the documents"),
+        ({"messages": turns([{"type": "image_url", "image_url": {}}], "b")}, "a part of type image_url cannot"),
+        (said([reply()], images=["a.png"]), "the field images cannot"),
+        ({"messages": [turns("a")[0] | {"train": True}]}, "only the assistant's turns"),
+    ],
+)
+def test_a_turn_that_would_be_learned_damaged_or_without_its_cause_is_counted(tmp_path, capsys, record, reason):
+    tokenizer = str(chats.write_tokenizer(tmp_path / "tokenizer", DROPPING))
+    path = write_lines(tmp_path / "a.jsonl", [said([reply()]), record])
+    assert spelled(opened(path, tokenizer).train, tokenizer) == [PLAIN]
+    assert re.search(f"left out: 1 turn, as .*{reason}", capsys.readouterr().err)
+    write_lines(path, [said([reply()]), record, record])
+    with pytest.raises(InputError, match=f"most of the turns in {path} .* line 2.*2 turns, as .*{reason}"):
+        opened(path, tokenizer)
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_the_turns_that_fit_are_learned_and_the_rest_counted(tmp_path, tokenizer, capsys, is_old):
+    lengths = [{"messages": turns("a" * n, "b", "c", "d")} for n in (1, 9, 10)]  # the first turn ends 22 tokens later
+    path = write_lines(tmp_path / "a.jsonl", [*lengths, said([]), {"messages": []}, said([reply()], label=False)])
+    out = tmp_path / "out"
+    assert main(["prepare", str(path), "--tokenizer", tokenizer, "--out", str(out)]) == 0
+    if is_old:
+        with np.load(out / INDEX) as stored:
+            arrays = {name: stored[name] for name in ("lengths", "conversations", "targets", "unanswered")}
+        np.savez(out / INDEX, **arrays)
+    assert spelled(opened(out, None, context=30).train, tokenizer) == [PLAIN, "user:aaaaaaaaa.assistant:[b.]"]
+    assert (
+        "left out: 4 of 6 turns, as they end past the context of 30 (all fit in 54); 3 conversations with no assistant"
+    ) in capsys.readouterr().err
+    with pytest.raises(InputError, match="no conversation to use: 6 of 6 turns"):
+        opened(out, None, context=8)
+
+
+def test_a_turn_with_a_masked_part_is_not_cut_there(tmp_path, tokenizer):
+    record = said([reply(), *turns("c", ["d", {"text": "e" * 30, "weight": 0}, "f"])])
+    assert spelled(opened(write_lines(tmp_path / "a.jsonl", [record]), tokenizer, 50).train, tokenizer) == [PLAIN]
+
+
+def test_tokens_that_were_cached_under_the_older_reading_are_not_served(tmp_path, tokenizer):
+    path = write_lines(tmp_path / "a.jsonl", [said([reply("no", train=False), *turns("c", "d")])])
+    inputs, cache = find_inputs([str(path)], print), Cache(tmp_path / "cache", 1e9)
+    assert len(cache.tokens(inputs, load_tokenizer(tokenizer), Reading(as_released=True)).conversations.ends) == 2
+    assert spelled(opened(path, tokenizer, cache=cache.root).train, tokenizer) == [MASKED]
 
 
 @pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"messages": "hello"}, 'messages is "hello", not a list'),
-        ({"messages": [{"from": "human", "value": "a"}]}, "message 1 of messages is .* not an object with a role"),
+        ({"messages": [{"speaker": "human", "value": "a"}]}, "message 1 of messages is .* not an object with a role"),
         ({"messages": [{"role": "Assistant", "content": "a"}]}, 'has the role "Assistant"'),
         ({"messages": turns("a", None)}, "content of message 2 of messages is null"),
-        ({"messages": turns("", "a")[1:]}, "the assistant speaks first"),
+        (said([reply(tool_calls=[{}])]), "a tool call of message 2"),
+        (said([reply()], tools="none"), "tools is"),
+        (said([reply()], weight=2), "weight of the record is 2"),
+        ({"input_ids": [1, 999]}, "must lie from 0 to 259"),
+        ({"input_ids": [1, 2], "labels": [2, -100]}, "Do not shift them"),
         ({"messages": [{"role": "user", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
         ({"prompt": "a", "completion": 3}, "completion is 3"),
         ({"prompt": "\ud800", "completion": "a"}, "surrogate"),
         ({"text": "a"}, "the file began with conversations"),
-        ({"messages": turns(*"a" * 2000)}, "the limit is 1,024"),
     ],
 )
 def test_a_malformed_one_is_refused_with_its_file_and_line(tmp_path, tokenizer, record, message):
@@ -120,7 +247,8 @@ def test_a_malformed_one_is_refused_with_its_file_and_line(tmp_path, tokenizer, 
     [
         ("{{ raise_exception('Roles must alternate') }}", "line 1: .* refuses this conversation: Roles must alternate"),
         ("{{ messages.__class__.__mro__[1].__subclasses__() }}", "line 1: .* is unsafe"),
-        ("{{ messages | length }}", "line 1: .* cannot be told apart"),
+        ("{{ messages | length }}", "most of the turns .* drops a turn of the role user"),
+        ("{{ messages }}{{ '?' if add_generation_prompt }}", "line 1: .* cannot be told apart"),
         ("\n{% if %}", "is broken at line 2"),
         ("", "has no chat template"),
     ],

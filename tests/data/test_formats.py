@@ -81,9 +81,13 @@ def test_a_nanogpt_folder_gives_its_tokens_and_says_what_looks_wrong(tmp_path, c
     (tmp_path / "meta.pkl").write_bytes(b"")
     with pytest.raises(InputError, match=r"train\.bin does not record its tokenizer"):
         ids(tmp_path)
-    assert len(ids(tmp_path, **NO_TOKENIZER)) == 204
+    assert len(ids(tmp_path, **NO_TOKENIZER)) == 200
     notes = capsys.readouterr().err
-    assert "meta.pkl will be left out" in notes and "val.bin, which looks held out" in notes and "data.dtype" in notes
+    assert (
+        "meta.pkl will be left out" in notes
+        and "val.bin will be left out of training" in notes
+        and "data.dtype" in notes
+    )
 
 
 def test_an_id_that_would_wrap_into_range_is_refused(tmp_path, monkeypatch):

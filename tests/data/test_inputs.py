@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxhp.cli import main
 from jaxhp.config.settings import DataSettings
+from jaxhp.data.inputs import find_inputs
 from jaxhp.data.sources import open_corpus
 from jaxhp.data.tokenizer import load_tokenizer
 from jaxhp.errors import InputError
@@ -40,20 +42,51 @@ def test_validation_tokens_are_left_out_by_their_prefix(folder):
     assert ids(folder, validation=folder / "held", tokenizer="bytes") == list(range(10, 19))
 
 
-@pytest.mark.parametrize(("train", "validation"), [(["train.txt", "val.txt"], "val.txt"), (["."], ".")])
-def test_data_named_in_both_lists_is_kept_with_a_warning(folder, capsys, train, validation):
-    assert len(ids(*(folder / name for name in train), validation=folder / validation)) == 83
+def test_data_named_in_both_lists_is_kept_with_a_warning(folder, capsys):
+    assert len(ids(folder / "train.txt", folder / "val.txt", validation=folder / "val.txt")) == 83
     assert "is both trained on and validated on" in capsys.readouterr().err
 
 
 def test_a_run_that_trained_on_its_validation_file_resumes_on_the_same_tokens(folder, capsys):
     settings = DataSettings(train=folder, validation=folder / "val.txt")
-    both, apart = corpus(folder).fingerprint, corpus(folder / "train.txt").fingerprint
+    both, apart = corpus(*sorted(folder.iterdir())).fingerprint, corpus(folder / "train.txt").fingerprint
     for trained_on, expected in (both, both), (apart, apart), ("other", apart):
         capsys.readouterr()
         assert open_corpus(settings, load_tokenizer("bytes"), 4, 257, trained_on).fingerprint == expected
         said = capsys.readouterr().err
         assert ("both trained on" in said, "left out of training" in said) == (expected == both, expected == apart)
+
+
+@pytest.mark.parametrize(
+    ("trained", "left_out"),
+    [
+        ("train/0.txt train/test-of-time.txt", "test/0.txt README.md LICENSE SHA256SUMS cover.png"),
+        ("data/train_sft-0.jsonl", "data/test_sft-0.jsonl data/README.md load.py dataset_info.json"),
+        ("de/wiki.train.raw en/wiki.train.raw", "de/wiki.valid.raw en/wiki.test.raw en/dev.raw"),
+        ("all.jsonl notes.md", "validation-00000-of-00001.jsonl.gz"),
+        ("contest.txt src/README.md src/test/a.txt the-test.txt", "README.txt"),
+        ("train-val.txt", "heldout.txt"),
+        ("test-1.txt test-2.txt", ""),
+        ("README.md", ""),
+    ],
+)
+@pytest.mark.parametrize("name", [".", "**/*"])
+def test_a_data_sets_held_out_parts_and_side_files_are_left_out_and_named(tmp_path, name, trained, left_out):
+    for file in f"{trained} {left_out}".split():
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+    notes = []
+    found = find_inputs([str(tmp_path / name)], notes.append, use="training")
+    assert [source.path for source in found] == [tmp_path / file for file in trained.split()]
+    assert all(str(tmp_path / file) in " ".join(notes) for file in left_out.split())
+
+
+def test_one_folder_gives_its_training_part_to_training_and_the_other_to_validation(folder, tmp_path):
+    found = corpus(folder, validation=folder)
+    assert found.fingerprint == corpus(folder / "train.txt").fingerprint
+    assert found.validation.fingerprint() == corpus(folder / "val.txt").train.fingerprint()
+    assert main(["prepare", str(folder), "--out", str(tmp_path / "out")]) == 0
+    assert ids(tmp_path / "out") == list(b"x" * 41)
 
 
 def test_validation_sets_compare_equal_only_if_their_losses_do(folder, text):

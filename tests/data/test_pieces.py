@@ -11,6 +11,7 @@ import pytest
 
 from jaxhp.cli import main
 from jaxhp.data import cache, preparing
+from jaxhp.data.tokenizer import load_tokenizer
 from jaxhp.errors import InputError
 from tests import chats
 from tests.data.files import corpus, ids
@@ -43,6 +44,19 @@ def test_pieces_give_the_files_of_one_pass(tmp_path, shards, monkeypatch, flags)
     assert prepare(*words, tmp_path / "pieces") == 0
     assert contents(tmp_path / "pieces") == contents(tmp_path / "whole")
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("way", ["one pass", "pieces", "prepared apart"])
+def test_rendered_text_gets_no_second_start_or_end(tmp_path, monkeypatch, way):
+    tokenizer, end = chats.write_tokenizer(tmp_path / "tokenizer"), "<|endoftext|>"
+    texts = [f"<s>a{end}", f"b{end}\n", "<s>c", "d"]
+    paths = [chats.write_lines(tmp_path / f"{n}.jsonl", [{"text": text}]) for n, text in enumerate(texts)]
+    monkeypatch.setattr(preparing, "PIECE_BYTES", 0 if way == "pieces" else 2**20)
+    groups = [[path] for path in paths] if way == "prepared apart" else [paths]
+    flags = ["--tokenizer", tokenizer, "--start-token", "--processes", 1]
+    assert not any(prepare(*group, *flags, "--out", tmp_path / f"out{n}") for n, group in enumerate(groups))
+    found = load_tokenizer(str(tokenizer)).decode(ids(tmp_path / "out*"))
+    assert found == f"<s>a{end}<s>b{end}\n<s>c{end}<s>d"
 
 
 def test_pieces_of_conversations_give_the_windows_of_one_pass(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 from jaxhp.cli import main
-from jaxhp.data import records
+from jaxhp.data import expansion, records
 from jaxhp.data.inputs import find_inputs
 from jaxhp.errors import InputError, RunError
 from jaxhp.files import remote
@@ -92,7 +92,7 @@ def test_a_downloaded_data_set_is_read_without_its_card(tmp_path, capsys):
     (tmp_path / "README.md").write_text("# A card")
     (tmp_path / "_SUCCESS").touch()
     assert ids(tmp_path) == EXPECTED
-    assert "README.md and 1 more will be left out" in capsys.readouterr().err
+    assert f"README.md, {tmp_path}/_SUCCESS will be left out" in capsys.readouterr().err
 
 
 def test_conversations_in_parquet_are_those_in_json_lines(tmp_path):
@@ -107,6 +107,48 @@ def test_parquet_adds_no_null_fields_to_a_tools_arguments(tmp_path):
     rows = [{"messages": [{"tool_calls": [{"arguments": arguments}]}]} for arguments in ({"x": 1}, {"y": "z"})]
     [source] = find_inputs([str(parquet(tmp_path / "a.parquet", rows))], print)
     assert [record for _, record in records.records(source, ["messages"], int)] == rows
+
+
+@pytest.mark.parametrize("name", ["a.pq", "a.parquet.gzip", "a.parquet.zst", "000000_0", "a.jsonl"])
+def test_parquet_is_read_under_any_name(tmp_path, name):
+    assert ids(parquet(tmp_path / name)) == EXPECTED
+
+
+def test_a_dictionary_counts_once_towards_the_limit_on_unpacking(tmp_path, monkeypatch):
+    monkeypatch.setattr(expansion, "_ALLOWANCE", 0)
+    monkeypatch.setattr(records, "_ROWS", 2)
+    texts = [np.random.default_rng(n).bytes(50).hex() for n in range(900)]
+    pq.write_table(pa.table({"text": pa.array(texts).dictionary_encode()}), tmp_path / "a.parquet")
+    assert ids(tmp_path / "a.parquet") == [token for text in texts for token in (256, *text.encode())][1:]
+
+
+@pytest.mark.parametrize("column", ["crawled", "text"])
+def test_a_column_of_nanoseconds_gives_a_message(tmp_path, column):
+    times = pa.array([1_700_000_000_123_456_789], pa.timestamp("ns"))
+    pq.write_table(pa.table({"content": ["a"], column: times}), tmp_path / "a.parquet")
+    with pytest.raises(InputError, match=r"row 1: .*(field|column)"):
+        ids(tmp_path / "a.parquet")
+
+
+def test_parquets_json_type_and_maps_give_objects(tmp_path):
+    stored = pa.array([['{"default": null}', '"text"']]).cast(pa.list_(pa.json_()))
+    options = pa.array([[("enable_thinking", False)]], pa.map_(pa.string(), pa.bool_()))
+    pq.write_table(pa.table({"tools": stored, "options": options}), tmp_path / "a.parquet")
+    [source] = find_inputs([str(tmp_path / "a.parquet")], print)
+    [(_, record)] = records.records(source, ["tools", "options"], int)
+    assert record == {"tools": [{"default": None}, "text"], "options": {"enable_thinking": False}}
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl.gz", "a.parquet", "a.bin"])
+def test_a_git_lfs_pointer_is_refused(tmp_path, name):
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234\n")
+    with pytest.raises(InputError, match="Git LFS pointer"):
+        ids(tmp_path / name, tokenizer="bytes")
+
+
+def test_json_lines_under_another_name_are_not_learned_as_text(tmp_path):
+    with pytest.raises(InputError, match="holds JSON Lines"):
+        ids(chats.sums(tmp_path / "a.txt"))
 
 
 def test_dolmas_headerless_npy_takes_the_given_dtype(tmp_path):

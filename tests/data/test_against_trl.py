@@ -1,0 +1,102 @@
+"""Token ids against TRL's SFTTrainer, under the chat templates of published models, which TRL installs."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from jaxhp.data.conversations import ConversationEncoding
+from jaxhp.data.inputs import find_inputs
+from jaxhp.data.reading import Reading
+from jaxhp.data.tokenizer import load_tokenizer
+from tests import chats
+from tests.chats import turns
+
+pytestmark = pytest.mark.slow
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Tells it", "parameters": CITY}}]
+CALL = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": {"city": 'Tromsø "by"'}}}
+RECORDS = {
+    "plain": {"messages": turns("Why?\n", " Because. ")},
+    "long": {"messages": turns(*(f"Text {n}, naïvely." for n in range(20)))},
+    "brief": {"messages": turns("2+2", "4", "3+3", "6"), "chat_template_kwargs": {"enable_thinking": False}},
+    "system": {"messages": [{"role": "system", "content": "Be short."}, *turns("2+2", "4", "3+3", "6")]},
+    "reasoning": {"messages": [*turns("2+2"), {"role": "assistant", "content": "4", "reasoning": "Add them."}]},
+    "tools": {
+        "tools": json.dumps(TOOLS),
+        "messages": [
+            *turns("Cold?"),
+            {"role": "assistant", "content": "", "tool_calls": [CALL]},
+            {"role": "tool", "name": "weather", "tool_call_id": CALL["id"], "content": "-3"},
+            {"role": "assistant", "content": "Yes."},
+        ],
+    },
+}
+TEMPLATES = {  # and what they render, besides the first three
+    **dict.fromkeys(["smollm2", "smollm3", "gemma3", "llama3", "phi3", "phi4", "deepseekv3", "tinyllama"], "system"),
+    **dict.fromkeys(["llama3_1", "llama3_2", "qwen2_5", "qwen3_coder"], "system tools"),
+    **dict.fromkeys(["qwen3", "qwen3_5_think", "glm4moe", "nemotron_3_nano"], "system tools reasoning"),
+    **dict.fromkeys(["mistral_7b_v0_3", "mistral_nemo"], "tools"),  # they drop the system's text, which jaxhp keeps
+}
+
+
+@pytest.fixture(scope="module")
+def trl():
+    return pytest.importorskip("trl")
+
+
+def tokenizer_with(template):
+    """A real vocabulary, in which the template's markers are special tokens."""
+    tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.add_tokens(re.findall(r"<\W[\w▁]+\W>|<\w+_of_turn>|\[/?[A-Z_]+\]", template or ""), special_tokens=True)
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def theirs(trl, folder, tokenizer, records, **options):
+    import datasets
+    import transformers
+
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    config = trl.SFTConfig(str(folder / "trl"), use_cpu=True, bf16=False, max_length=None, report_to=[], **options)
+    sets = {str(n): datasets.Dataset.from_list([one], on_mixed_types="use_json") for n, one in enumerate(records)}
+    trainer = trl.SFTTrainer(model, config, train_dataset=sets["0"], eval_dataset=sets, processing_class=tokenizer)
+    return [(one[0]["input_ids"], one[0]["labels"]) for one in trainer.eval_dataset.values()]
+
+
+def ours(folder, tokenizer, records):
+    tokenizer.save_pretrained(folder / "tokenizer")
+    inputs = find_inputs([str(chats.write_lines(folder / "a.jsonl", records))], print)
+    encoding = ConversationEncoding(inputs, load_tokenizer(str(folder / "tokenizer")), Reading(), int)
+    found, offset = [], 0
+    for ids in [sequence.tolist() for sequence in encoding]:
+        targets = {place - offset for start, stop in encoding.index.targets for place in range(start, stop)}
+        found.append((ids, [token if place in targets else -100 for place, token in enumerate(ids)]))
+        offset += len(ids)
+    assert not encoding.index.left_out
+    return found
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_conversations_have_the_same_ids_and_a_completion_the_same_labels(trl, tmp_path, name):
+    tokenizer = tokenizer_with((Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text())
+    records = [RECORDS[kind] for kind in ["plain", "long", "brief", *TEMPLATES[name].split()]]
+    expected = theirs(trl, tmp_path, tokenizer, records)
+    assert [ids for ids, _ in ours(tmp_path, tokenizer, records)] == [ids for ids, _ in expected]
+    pairs = [one | {"prompt": one["messages"][:-1], "completion": one["messages"][-1:]} for one in records]
+    pairs = [{key: value for key, value in one.items() if key != "messages"} for one in pairs]
+    assert ours(tmp_path, tokenizer, pairs) == theirs(trl, tmp_path, tokenizer, pairs)
+
+
+def test_records_that_need_no_template_have_the_same_labels(trl, tmp_path):
+    records = [
+        {"prompt": "The gate is", "completion": " shut"},
+        {"prompt": "The gate is ", "completion": "shut<|im_end|>"},
+        {"input_ids": [5, 6, 7, 8], "completion_mask": [0, 1, 0, 1]},
+        {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, 8]},
+    ]
+    tokenizer = tokenizer_with(None)
+    assert ours(tmp_path, tokenizer, records) == theirs(trl, tmp_path, tokenizer, records)
