@@ -1,5 +1,6 @@
 """Fingerprints of the parts that a user gives in code, which a checkpoint cannot hold."""
 
+from functools import partial
 from typing import Any
 
 import flax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from jaxhp.layers.heads import on_each_head
 from jaxhp.model.custom import CustomGPT, Outputs
 from jaxhp.modules.build import built
 from jaxhp.modules.loss import means_of
@@ -38,7 +40,8 @@ def _parts_of(model: CustomGPT, program: Program) -> dict[str, str]:
         return jax.ShapeDtypeStruct((arch.context, width), jnp.float32)
 
     if model.attention:
-        code["attention"] = fingerprint(model.attention, *[rows(arch.head_width)] * 3, jnp.int32(0))
+        head = jax.ShapeDtypeStruct((1, arch.context, 1, arch.head_width), program.recipe.compute)
+        code["attention"] = fingerprint(partial(on_each_head, model.attention), head, head, head)
     if mlp := model.mlp:
         code["mlp"] = fingerprint(lambda x: mlp(arch.width, nnx.Rngs(0))(x), rows(arch.width))  # type: ignore[operator]
     outputs = Outputs(rows(arch.width), rows(arch.vocab), jax.ShapeDtypeStruct((arch.context,), jnp.int32))  # type: ignore[arg-type]

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
-from gcsfs.retry import validate_response
 
 from jaxhp.files import remote
 from jaxhp.files.paths import absolute
@@ -19,15 +18,17 @@ def nothing_remembered(monkeypatch):
     monkeypatch.setattr(remote, "_logins", {})
 
 
+def from_google(status):
+    return lambda key: pytest.importorskip("gcsfs.retry").validate_response(status, b"no", key)
+
+
 def gated(_):
     error = OSError("403 Client Error")
     error.response = SimpleNamespace(status_code=403)
     raise error
 
 
-@pytest.mark.parametrize(
-    "answer", [lambda key: validate_response(403, b"no", key), lambda key: validate_response(401, b"no", key), gated]
-)
+@pytest.mark.parametrize("answer", [from_google(403), from_google(401), gated])
 def test_a_refusal_is_no_outage(monkeypatch, answer):
     monkeypatch.setattr(remote, "_filesystem", lambda _: Mock(cat_file=answer))
     monkeypatch.setattr(remote, "_answered", {"gs"})

@@ -28,6 +28,7 @@ def test_the_kubernetes_jobs_last_pod_looks_for_pod_0_by_the_services_name(monke
     monkeypatch.setattr("jax.distributed.initialize", initialize)
     monkeypatch.setenv("JOB_COMPLETION_INDEX", str(last))
     _, *flags = (word.replace("$(JOB_COMPLETION_INDEX)", str(last)) for word in pod["containers"][0]["args"])
+    assert "--platform=gpu" in flags
     assert "cannot join" in refusal([*pod["containers"][0]["command"][1:], *flags])
     assert calls == [(f"{name}-0.{pod['subdomain']}:7000", spec["completions"], last, "deactivate")]
 

@@ -212,3 +212,9 @@ def test_two_ranks_under_open_mpi_train(tmp_path, text):
         assert "each would train alone" in namespace.run(*mpirun.split(), *command, check=False).stderr
         assert "in 2 processes" in namespace.run(*mpirun.split(), *command, "--distributed.auto").stdout
     assert runs.column(runs.metrics(tmp_path), "step") == list(range(1, 17))
+
+
+def test_a_job_with_gpus_insists_on_them_and_takes_the_nodes_memory(submit, tmp_path):
+    job = submit(stand_in('echo "$@" > arguments$SLURM_PROCID'), JAX_PLATFORMS="")
+    assert job.outcome() == ("COMPLETED", 0, 0), job.log()
+    assert "--platform gpu" in (tmp_path / "arguments0").read_text() and "#SBATCH --mem=0" in SCRIPT.read_text()
