@@ -115,6 +115,10 @@ MARKS = {"train": False, "loss_weight": 0.0, "label": False, "training": False, 
         ({"prompt": "a", "messages": [reply()]}, PLAIN),
         (said([reply([{"type": "text", "value": "b"}])], system="", label=0, tools="[]"), PLAIN),
         (said([reply(None, refusal="b")]), PLAIN),
+        (said([reply(weight=float("nan"))]), PLAIN),
+        (said([reply("no", train="False"), *turns("c", "d")]), MASKED),
+        ({"messages": [turns("a")[0] | {"weight": 1}, reply()]}, PLAIN),
+        ({"messages": [turns("e")[0] | {"train": True}, reply()]}, "user:[e.]assistant:[b.]"),
         ({"messages": turns("<s>a", "b<end>\n")}, PLAIN),
         ({"prompt": "<turn>user\na<end>\n<turn>assistant\n", "completion": "b<end>\n"}, f"<s>{PLAIN}"),
         ({"messages": [reply("hi"), *turns("a", "b")]}, f"assistant:[hi.]{PLAIN}"),
@@ -175,7 +179,6 @@ DROPPING = DROPPING.replace("message.content", "message.content[:20]")
         (said([reply()], chat_template_kwargs={"documents": [{"text": "a"}]}), "drops the documents"),
         ({"messages": turns([{"type": "image_url", "image_url": {}}], "b")}, "a part of type image_url cannot"),
         (said([reply()], images=["a.png"]), "the field images cannot"),
-        ({"messages": [turns("a")[0] | {"train": True}]}, "only the assistant's turns"),
     ],
 )
 def test_a_turn_that_would_be_learned_damaged_or_without_its_cause_is_counted(tmp_path, capsys, record, reason):

@@ -16,6 +16,7 @@ ROLES = ("system", "developer", "user", "assistant", *_RESULTS)
 REASONING = ("reasoning_content", "thinking", "reasoning")  # transformers takes each for the others
 _OTHER_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
 _MARKS = (*RECORD_MARKS, "training", "trainable", "loss", "loss_mask", "step_loss_mask", "loss_scale")
+_SPELLED = {"true": True, "false": False, "1": 1, "0": 0, "nan": None}  # as tables and pandas leave them
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 
 
@@ -173,7 +174,8 @@ def _masked_ranges(message: Message, name: str) -> list[Span]:
 
 def _mark(holder: dict, name: str) -> bool | None:
     """Whether it asks to be trained on. None if it does not say."""
-    marks = {key: holder[key] for key in _MARKS if holder.get(key) is not None}
+    given = {key: _SPELLED.get(str(holder[key]).lower(), holder[key]) for key in _MARKS if key in holder}
+    marks = {key: value for key, value in given.items() if value is not None}
     if not isinstance(marks.get("label", True), bool):  # a class's name or number
         del marks["label"]
     for key, value in marks.items():

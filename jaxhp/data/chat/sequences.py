@@ -81,12 +81,12 @@ class Sequences:
                 draft.following += count
                 if reason.lasts:
                     break
-                checked = number if self._turns[number].message["role"] == "assistant" else checked
+                checked = number
                 continue
             except TemplateError:
                 if number > self._instructions or number == self.trained[-1]:
                     raise
-                draft.left_out["the chat template refuses a greeting that no user's turn precedes"] += 1
+                draft.left_out["the chat template refuses the opening turn without those that follow"] += 1
                 draft.following += 1
                 continue
             if in_excerpts and draft.last is not None:

@@ -65,12 +65,10 @@ class Renderer:
         turn, messages = turns[-1], [one.message for one in turns]
         if unreadable := next((one.unreadable for one in turns[-1 - unchecked :] if one.unreadable), None):
             raise LeftOut(f"{unreadable} cannot be given to a template", lasts=True)
-        if turn.message["role"] != "assistant":
-            raise LeftOut(f"only the assistant's turns can be trained on, and not the {turn.message['role']}'s")
         prompt, text = self._prompt_and_text(messages)
         if prompt and (start := self._end_of_prompt(prompt, text)) is not None:
             opening = len(prompt) - self._check_cause(messages[:-1], unchecked)
-        else:  # nothing precedes it, or that is rendered in another way once the turn follows
+        else:  # no prompt asks for it, or what precedes it is rendered in another way once it follows
             self._check_cause(messages[:-1], unchecked, reply=turn.message)
             opening = start = self._end_of_header(messages, text)
         core = start + _first_held(turn.message, text[start:])
@@ -80,9 +78,9 @@ class Renderer:
         return self._template.render(messages, self._variables, asks)
 
     def _prompt_and_text(self, messages: list[Message]) -> tuple[str, str]:
-        """The prompt that asks for the last message, which is empty for a greeting, and the text with that message."""
+        """The prompt that asks for the last message, if that is a reply, and the text with that message."""
         text = self._render(messages)
-        prompt = self._render(messages[:-1], asks=True) if messages[1:] else ""
+        prompt = self._render(messages[:-1], asks=True) if messages[1:] and messages[-1]["role"] == "assistant" else ""
         spoken = [message for message in messages if message["role"] != "system"]
         # Mistral's template puts the system's text into the user's turn, but only while that is the last.
         if not text.startswith(prompt) and 1 < len(spoken) < len(messages):
@@ -104,6 +102,8 @@ class Renderer:
 
     def _end_of_header(self, messages: list[Message], text: str) -> int:
         """After as much of the generation prompt as comes last before the place where another reply would differ."""
+        if messages[-1]["role"] != "assistant":  # which has no prompt, and so begins with its content
+            return agreement(text, self._render([*messages[:-1], messages[-1] | {"content": _TAG}]))
         other = self._render([*messages[:-1], {"role": "assistant", "content": _TAG}])
         body, header = agreement(text, other), self._header()
         beginnings = [header, *(header[: mark.start()] for mark in re.finditer("(?<=.)<", header, re.DOTALL))]
@@ -142,7 +142,7 @@ class Renderer:
             return message | {"content": tagged(content, f"a turn of the role {role}", at_both_ends=True)}
 
         checked, variables = len(messages) - unchecked, dict(self._variables)
-        if not checked:
+        if not reply or reply["role"] == "assistant":
             told = "".join(message["content"] for message in messages if message["role"] in ("system", "developer"))
             tools = variables.get("tools") or []
             if not all(str(function_of(tool).get("name", "")) in told for tool in tools):
