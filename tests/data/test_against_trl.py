@@ -1,5 +1,6 @@
 """Token ids against TRL's SFTTrainer, under the chat templates of published models, which TRL installs."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -37,7 +38,7 @@ RECORDS = {
 TEMPLATES = {  # and what they render, besides the first three
     **dict.fromkeys(["smollm2", "smollm3", "gemma3", "llama3", "phi3", "phi4", "deepseekv3", "tinyllama"], "system"),
     **dict.fromkeys(["llama3_1", "llama3_2", "qwen2_5", "qwen3_coder"], "system tools"),
-    **dict.fromkeys(["qwen3", "qwen3_5_think", "glm4moe", "nemotron_3_nano"], "system tools reasoning"),
+    **dict.fromkeys(["qwen3", "qwen3_5_think", "glm4moe", "nemotron_3_nano"], "system reasoning tools"),
     **dict.fromkeys(["mistral_7b_v0_3", "mistral_nemo"], "tools"),  # they drop the system's text, which jaxhp keeps
 }
 
@@ -55,16 +56,17 @@ def tokenizer_with(template):
     return tokenizer
 
 
-def theirs(trl, folder, tokenizer, records, **options):
+def theirs(trl, folder, tokenizer, records):
     import datasets
     import transformers
 
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
-    config = trl.SFTConfig(str(folder / "trl"), use_cpu=True, bf16=False, max_length=None, report_to=[], **options)
-    sets = {str(n): datasets.Dataset.from_list([one], on_mixed_types="use_json") for n, one in enumerate(records)}
+    config = trl.SFTConfig(str(folder / "trl"), use_cpu=True, bf16=False, max_length=None, report_to=[])
+    alike = (list(group) for _, group in itertools.groupby(records, set))  # a table's rows have the same fields
+    sets = {str(n): datasets.Dataset.from_list(rows, on_mixed_types="use_json") for n, rows in enumerate(alike)}
     trainer = trl.SFTTrainer(model, config, train_dataset=sets["0"], eval_dataset=sets, processing_class=tokenizer)
-    return [(one[0]["input_ids"], one[0]["labels"]) for one in trainer.eval_dataset.values()]
+    return [(row["input_ids"], row["labels"]) for one in trainer.eval_dataset.values() for row in one]
 
 
 def ours(folder, tokenizer, records):
@@ -83,7 +85,7 @@ def ours(folder, tokenizer, records):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_conversations_have_the_same_ids_and_a_completion_the_same_labels(trl, tmp_path, name):
     tokenizer = tokenizer_with((Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text())
-    records = [RECORDS[kind] for kind in ["plain", "long", "brief", *TEMPLATES[name].split()]]
+    records = [RECORDS[kind] for kind in ["brief", "plain", "long", *TEMPLATES[name].split()]]
     expected = theirs(trl, tmp_path, tokenizer, records)
     assert [ids for ids, _ in ours(tmp_path, tokenizer, records)] == [ids for ids, _ in expected]
     pairs = [one | {"prompt": one["messages"][:-1], "completion": one["messages"][-1:]} for one in records]
