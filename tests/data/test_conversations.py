@@ -34,7 +34,7 @@ def spelled(source, tokenizer):
     ids, weights, positions = source.batch(np.arange(len(source)))
     documents, decode = [], load_tokenizer(tokenizer).decode
     for row in range(len(ids)):
-        is_target = np.append(0, weights[row])
+        is_target = np.pad(weights[row], (1, 0))
         for places in np.split(np.arange(ids.shape[1]), np.flatnonzero(positions[row] == 0)[1:]):
             runs = np.split(places, np.flatnonzero(np.diff(is_target[places])) + 1)
             text = "".join(f"[{decode(ids[row, run])}]" if is_target[run[0]] else decode(ids[row, run]) for run in runs)
