@@ -24,7 +24,7 @@ from jaxhp.files.remote import AnyPath, RemotePath
 
 TEXT_FORMAT, FORMAT = 1, 2  # conversations need the second
 INDEX = "conversations.npz"
-FILES = (RECORD, TOKENS, INDEX, "tokenizer.json", "tokenizer_config.json")
+FILES = (RECORD, TOKENS, INDEX, "tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,8 +16,9 @@ import numpy as np
 from jaxhp.data.tokenizer_files import ROLES, as_transformers_reads, content, read_config
 from jaxhp.data.tokenizer_spec import END_OF_TEXT, Spec, byte_spec, identity, vocabulary
 from jaxhp.errors import InputError, first_line
-from jaxhp.files.hub import find_file, read_json
+from jaxhp.files.hub import find_file, pinned, read_json
 
+PIECES = "tokenizer.model"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
 # Of tokenizer_config.json: what the saved tokenizer.json already says, and what belonged to the old files.
 _NOT_SAVED = re.compile(r"added_tokens_decoder|auto_map|name_or_path|.*_file")
@@ -32,6 +33,7 @@ class Tokenizer(ABC):
     _spec: Spec  # tokenizer.json, as it is in effect
     _written: Spec | None = None  # and as it was written, if that differs
     _config: Spec  # tokenizer_config.json
+    _pieces: bytes | None = None  # tokenizer.model, which is only carried along, for llama.cpp
 
     def matches(self, other_identity: str) -> bool:
         """Whether data or a run with that identity was made with these files, as transformers reads them or as is."""
@@ -65,12 +67,17 @@ class Tokenizer(ABC):
         """Whether its chat template asks what day it is."""
         return any("strftime_now" in text for text in self.chat_templates.values())
 
-    def with_chat_template_of(self, other: "Tokenizer") -> "Tokenizer":
-        """This tokenizer as it is, if `other` has none."""
-        if not other.chat_templates:
-            return self
+    def completed_by(self, other: "Tokenizer") -> "Tokenizer":
+        """With the chat template and the SentencePiece model of `other`, where it has none of its own."""
         changed = copy.copy(self)
-        changed._config = self._config | {"chat_template": other._config["chat_template"]}
+        changed._pieces = self._pieces or other._pieces
+        if other.chat_templates and not self.chat_templates:
+            changed._config = self._config | {"chat_template": other._config["chat_template"]}
+        return changed
+
+    def named(self, name: str) -> "Tokenizer":
+        changed = copy.copy(self)
+        changed.name = name
         return changed
 
     def encode(self, text: str) -> np.ndarray:
@@ -92,6 +99,10 @@ class Tokenizer(ABC):
         spec = self._spec
         if self.start and not adds_start:
             spec, config = spec | {"post_processor": None}, config | {"add_bos_token": False}
+        if self._pieces:  # which lacks the added tokens
+            Path(folder, PIECES).write_bytes(self._pieces)
+            added = {token["id"]: {key: token[key] for key in token if key != "id"} for token in spec["added_tokens"]}
+            config["added_tokens_decoder"] = added
         Path(folder, "tokenizer.json").write_text(json.dumps(spec, ensure_ascii=False), "utf-8")
         Path(folder, "tokenizer_config.json").write_text(json.dumps(config, indent=2) + "\n", "utf-8")
 
@@ -115,7 +126,9 @@ class ByteTokenizer(Tokenizer):
 
 
 class HuggingFaceTokenizer(Tokenizer):
-    def __init__(self, name: str, spec: Spec, config: Spec, written: Spec | None = None) -> None:
+    def __init__(
+        self, name: str, spec: Spec, config: Spec, written: Spec | None = None, pieces: bytes | None = None
+    ) -> None:
         import tokenizers
 
         if config.get("split_special_tokens"):
@@ -123,7 +136,7 @@ class HuggingFaceTokenizer(Tokenizer):
         spec = _without_leftovers(spec)
         self.name, self.identity, self._spec = name, identity(spec), spec
         self._written = written and _without_leftovers(written)
-        self._ids = vocabulary(spec)
+        self._ids, self._pieces = vocabulary(spec), pieces
         self.vocab = max(self._ids.values()) + 1
 
         roles = {role: content(config.get(role)) for role in ROLES}
@@ -177,7 +190,8 @@ def load_tokenizer(name: str) -> Tokenizer | None:
         return _load(name, path, str(path.absolute().parent) if path.name.lower() == "tokenizer.json" else None)
     if path.suffix.lower() == ".json" and not path.is_dir():
         raise InputError(f"the tokenizer {name} does not exist. Check the path.")
-    return _load(name, find_file(name, "tokenizer.json"), name)
+    source = pinned(name, "tokenizer.json", "merges.txt")
+    return _load(name, find_file(source, "tokenizer.json"), source)
 
 
 def load_saved(folder: Path) -> Tokenizer:
@@ -188,13 +202,14 @@ def load_saved(folder: Path) -> Tokenizer:
 def _load(name: str, path: Path | None, source: str | None, as_written: bool = False) -> Tokenizer:
     """`path` is its tokenizer.json, and `source` the folder or model that has its other files."""
     written, config = read_json(path) if path else None, read_config(source) if source else {}
+    pieces = found.read_bytes() if source and (found := find_file(source, PIECES)) else None
     try:
         if written and len(written["model"]["vocab"]) == 256 and identity(written) == identity(byte_spec()):
             return ByteTokenizer(name, config.get("chat_template"))
         if written is not None and (as_written or not source):
-            return HuggingFaceTokenizer(name, written, config)
+            return HuggingFaceTokenizer(name, written, config, pieces=pieces)
         assert source
-        return HuggingFaceTokenizer(name, *as_transformers_reads(source, written, config), written)
+        return HuggingFaceTokenizer(name, *as_transformers_reads(source, written, config), written, pieces)
     except InputError:
         raise
     except Exception as error:  # the library raises no narrower kind

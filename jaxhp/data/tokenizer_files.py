@@ -5,6 +5,7 @@ Transformers itself is not called, since it needs a version of tokenizers that i
 """
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxhp.data.tokenizer_spec import END_OF_TEXT, Spec
@@ -12,6 +13,7 @@ from jaxhp.errors import InputError
 from jaxhp.files.hub import find_file, read_optional
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_TEMPLATES = "additional_chat_templates"
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -100,12 +102,28 @@ def read_config(source: str) -> Spec:
     config = read_optional(source, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
         config |= read_optional(source, "special_tokens_map.json")
-    if path := find_file(source, "chat_template.jinja"):
-        try:
-            config["chat_template"] = path.read_text("utf-8-sig")
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not UTF-8. Save it as that.") from None
+    if config.get("fast_tokenizer_files"):
+        raise InputError(f"{source} has fast_tokenizer_files, which jaxhp lacks. Save its tokenizer with transformers.")
+    templates = {name: _text(path) for name, path in _template_files(source).items()}
+    if templates.keys() == {"default"}:
+        config["chat_template"] = templates["default"]
+    elif templates:
+        config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
     return config
+
+
+def _template_files(source: str) -> dict[str, Path]:
+    """By name. Of a Hugging Face name's others, only the one that transformers chooses by itself is fetched."""
+    names = [path.stem for path in sorted(Path(source, _TEMPLATES).expanduser().glob("*.jinja"))] or ["tool_use"]
+    filenames = {"default": "chat_template.jinja"} | {name: f"{_TEMPLATES}/{name}.jinja" for name in names}
+    return {name: path for name, filename in filenames.items() if (path := find_file(source, filename))}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8. Save it as that.") from None
 
 
 def as_transformers_reads(source: str, written: Spec | None, config: Spec) -> tuple[Spec, Spec]:
