@@ -9,6 +9,8 @@ from jaxhp.config.recipe import Recipe
 from jaxhp.errors import InputError
 from jaxhp.parallel.partition import Declared
 from jaxhp.precision.policy import FLOAT32, covered_paths, dtype_policy
+from jaxhp.precision.recognition import ELEMENTWISE, recognize
+from jaxhp.precision.tree import walk
 
 
 def frozen_by(patterns: Sequence[str], model: nnx.Module) -> set[str]:
@@ -31,7 +33,10 @@ def with_frozen(
 
 
 def with_no_decay(declared: dict[str, Declared], model: nnx.Module, recipe: Recipe) -> dict[str, Declared]:
-    """Marks those that `optimizer.no_decay` covers."""
+    """Marks those of norms, whatever their shape, and those that `optimizer.no_decay` covers."""
     patterns = recipe.config.optimizer.no_decay
     covered = covered_paths(model, patterns, "optimizer.no_decay") if patterns else set()
+    nodes = list(walk(model))
+    recognized = recognize(nodes)
+    covered |= {node.path for node in nodes if recognized.get(id(node.value)) in ELEMENTWISE}
     return {name: replace(one, decays=False) if name in covered else one for name, one in declared.items()}

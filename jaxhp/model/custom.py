@@ -29,6 +29,8 @@ class CustomGPT:
     Args:
       attention: `attention(q, k, v, head)`, in place of causal softmax attention and its dropout. It gets one head as
         `[position, channel]` arrays in the compute dtype, and the head's number. It must do its own causal masking.
+        If it has an argument named `mask`, that gets a `[query, key]` array, true where the query may attend. A model
+        with a sliding window or separate documents needs it to.
       mlp: `mlp(width, rngs)` builds an `nnx.Module` for each block, which is called on `[position, width]`.
       loss_terms: functions to add to the loss, by the name under which each is logged. Each gets an object with the
         sequence's `hidden`, `logits` and `targets`, and returns a value for each position, or one for all.
@@ -39,7 +41,7 @@ class CustomGPT:
       >>> jaxhp.train(config, model=jaxhp.CustomGPT(loss_terms={"z_loss": z_loss}))
     """
 
-    attention: Callable[[Array, Array, Array, Array], Array] | None = None
+    attention: Callable[..., Array] | None = None
     mlp: "Callable[[int, nnx.Rngs], nnx.Module] | None" = None
     loss_terms: Mapping[str, Callable[[Outputs], Array]] = field(default_factory=dict)
 
