@@ -47,6 +47,10 @@ def _listed(value: object) -> object:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _distinct(values: list[int]) -> list[int]:
+    return sorted(set(values))
+
+
 def _mesh_text(value: object) -> object:
     return ",".join(f"{axis}={size}" for axis, size in value.items()) if isinstance(value, dict) else value
 
@@ -150,7 +154,7 @@ class ModelSettings(Section):
     )
     sliding_window: Count | None = setting(
         None, "the latest tokens that a token attends to, itself included [all]",
-        BINDS_WEIGHTS, older=None, replaced_by=("model", "attention"),
+        BINDS_WEIGHTS, older=None,
     )  # fmt: skip
     window_pattern: Annotated[str, Field(pattern="^[SF]+$")] | None = setting(
         None, "a letter a layer, repeated: S has the sliding window, F full attention [S; gemma3: SSSSSF]",
@@ -263,7 +267,7 @@ class DataSettings(Section):
     )
     separate_documents: bool | None = setting(
         None, "no attention across documents, and positions start again in each [on for conversations]",
-        BINDS_RUN, older=None, replaced_by=("model", "data", "attention"), defines_validation=True,
+        BINDS_RUN, older=None, defines_validation=True,
     )  # fmt: skip
     start_token: bool | None = setting(
         None, "begin each document with the tokenizer's start token [on under --init, if the model expects one]",
@@ -288,6 +292,10 @@ class LoraSettings(Section):
         [], "the layers to adapt, such as query, q_proj or mlp [every dense layer of the blocks]",
         BINDS_TRAINED, older=[], idle=rules.NO_LORA, off_by_default=True,
     )  # fmt: skip
+    tokens: Annotated[list[Natural], BeforeValidator(_listed), AfterValidator(_distinct)] = setting(
+        [], "ids whose rows of the embedding and output layer train too [under --init, those that the model never saw]",
+        BINDS_TRAINED, older=[], idle=rules.NO_LORA, off_by_default=True,
+    )  # fmt: skip
 
     @property
     def scale(self) -> float:
@@ -299,7 +307,9 @@ class OptimizerSettings(Section):
     kind: Literal["adamw", "muon"] = setting(
         "adamw", "muon is for the blocks' matrices, with AdamW for the rest", BINDS_TRAINED, older="adamw"
     )
-    lr: Positive = setting(1e-3, "peak learning rate; under --init 2e-5, or 2e-4 with LoRA", FREE)
+    lr: Positive = setting(
+        1e-3, "peak learning rate; under --init 2e-5, or 2e-4 with LoRA, and more for a short run", FREE
+    )
     min_lr: NonNegative | None = setting(
         None, "final learning rate [lr / 10]", FREE, anew=rules.on_new_rate, idle=rules.CONSTANT_RATE
     )
@@ -435,7 +445,10 @@ class Config(Section):
     out: Text | None = setting(
         None, "the run directory, also in a bucket; an earlier run's resumes it [a new folder under runs/]", NOT_STORED
     )
-    steps: Count = setting(200, "length of the run", FREE)
+    steps: Count = setting(200, "length of the run; under --init, a few epochs", FREE)
+    epochs: Positive | None = setting(
+        None, "in place of steps: passes over the training data, rounded up to whole steps", NOT_STORED
+    )
     seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)] = setting(
         0, "for weights, order and dropout", BINDS_RUN
     )

@@ -32,4 +32,6 @@ class TokenExamples(Examples):
                 f"{self._name}[{number}] holds token ids from {ids.min()} to {ids.max()}, but the vocabulary has "
                 f"{self._vocab}. Set model.vocab or data.tokenizer."
             )
+        if not np.isfinite(loss_weights).all():
+            raise InputError(f"{self._name}[{number}] has a loss weight that is not finite.")
         return Tokens(ids.astype(np.int32), loss_weights.astype(np.float32))

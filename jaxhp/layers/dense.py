@@ -71,8 +71,8 @@ class Dense(Layer):
 
 
 def is_adapter(name: str) -> bool:
-    """Whether the parameter of this name is a factor of LoRA's."""
-    return name.endswith((".lora_a", ".lora_b"))
+    """Whether the parameter of this name is LoRA's: a factor, or the change to some rows of a table."""
+    return name.endswith((".lora_a", ".lora_b", ".lora_rows"))
 
 
 def widest(*layers: Dense | None) -> np.dtype:

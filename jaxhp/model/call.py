@@ -32,6 +32,7 @@ class LayerCall:
     record_peaks: bool = False  # note the peak of every activation, not only of the block's output
     training: bool = False  # experts drop the tokens that exceed their capacity
     positions: Array | None = None  # int32 [batch, position] of whole sequences: in each token's document, if separate
+    real: Array | None = None  # bool [batch, position] of whole sequences: False for padding
 
     def dropout(self, x: Array, rate: float, site: Site) -> Array:
         """Dropout on the stream, `[batch, position, width]`."""

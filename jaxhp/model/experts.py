@@ -13,7 +13,7 @@ from jaxhp.layers.dense import PRODUCT, Dense
 from jaxhp.layers.parameters import bind, parameters
 from jaxhp.model.call import LayerCall
 from jaxhp.model.mlp import MLP
-from jaxhp.parallel.context import sum_before
+from jaxhp.parallel.context import own_positions, sum_before
 from jaxhp.parallel.weights import Weight, Weights
 from jaxhp.spmd import collectives as c
 from jaxhp.spmd.opaque import barrier
@@ -29,6 +29,7 @@ class Experts(MLP):
     """Top-k routing with a load-balancing loss (Fedus et al., 2021, "Switch Transformers").
 
     Capacity and balance are counted within each sequence, so they do not depend on what shares a device with it.
+    Padding is last in every queue, and has no part in the balance.
     Only training drops the tokens that exceed an expert's capacity.
     """
 
@@ -53,8 +54,8 @@ class Experts(MLP):
         answers = serve(x, chosen, asks, call).reshape(batch, length, self.per_token, width)
         y = (answers.astype(jnp.float32) * gates[..., None]).sum(2).astype(answers.dtype)
 
-        load = c.psum(asks.astype(jnp.float32).mean(1), "context") / c.size("context")  # [batch, expert]
-        call.metrics["balance_loss"] = self.experts * (load * probabilities.mean(1)).sum(-1)
+        load = c.psum(_mean(asks, call), "context") / c.size("context")  # [batch, expert]
+        call.metrics["balance_loss"] = self.experts * (load * _mean(probabilities, call)).sum(-1)
         return call.residual.leave(y)
 
     def _serve_queues(self, x: Array, chosen: Array, asks: Array, call: LayerCall) -> Array:
@@ -65,7 +66,7 @@ class Experts(MLP):
             -1
         ) - 1  # in the chosen expert's queue
         if call.training:
-            call.metrics["dropped_tokens"] = (place >= capacity).astype(jnp.float32).mean(1)
+            call.metrics["dropped_tokens"] = _mean((place >= capacity)[..., None], call)[:, 0]
         dispatch = self._dispatch if call.training or capacity == length else self._dispatch_all
         return dispatch(x, chosen, place, capacity, call)
 
@@ -132,6 +133,16 @@ class Experts(MLP):
 
         later_rounds = jnp.arange(capacity, x.shape[1] * c.size("context"), capacity)
         return lax.scan(add_round, serve(jnp.int32(0)), later_rounds)[0]
+
+
+def _mean(values: Array, call: LayerCall) -> Array:
+    """Over the real tokens of each sequence, from `[batch, position x any, n]`, once `context` is averaged over."""
+    values = values.astype(jnp.float32)
+    if call.real is None:
+        return values.mean(1)
+    real = call.real.astype(jnp.float32)
+    weights = own_positions(real / jnp.maximum(real.sum(1, keepdims=True), 1) * real.shape[1])  # 1 with no padding
+    return (values.reshape(*weights.shape, -1, values.shape[-1]) * weights[..., None, None]).mean((1, 2))
 
 
 def _of_experts(weight: Weight, experts: Array) -> Weight:

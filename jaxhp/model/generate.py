@@ -23,6 +23,9 @@ class Sampling:
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    suppress_tokens: Sequence[int] = ()
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -30,21 +33,25 @@ class Sampling:
             "temperature": (0 <= self.temperature < np.inf, "0 (greedy) or more"),
             "top_k": (self.top_k >= 0, "0 (off) or more"),
             "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
+            "repetition_penalty": (0 < self.repetition_penalty < np.inf, "above 0"),
             "seed": (self.seed >= 0, "0 or more"),
         }
         for name, (holds, rule) in rules.items():
             if not holds:
                 raise InputError(f"{name} is {getattr(self, name)}, but must be {rule}.")
 
-    def choose(self, logits: np.ndarray, rng: np.random.Generator) -> int:
+    def choose(self, logits: np.ndarray, rng: np.random.Generator, history: Sequence[int] = ()) -> int:
+        tokens, penalty = np.arange(len(logits)), self.repetition_penalty
+        logits = np.where(np.isin(tokens, history), np.where(logits < 0, logits * penalty, logits / penalty), logits)
+        logits[np.isin(tokens, self.suppress_tokens)] = -np.inf
         if not self.temperature:
             return int(logits.argmax())
         best = np.argsort(-logits, kind="stable")[: self.top_k or None]
         probabilities = np.exp((logits[best].astype(np.float64) - logits.max()) / self.temperature)
         probabilities /= probabilities.sum()
-        probabilities[probabilities.cumsum() - probabilities >= self.top_p] = (
-            0  # keeps the fewest tokens that reach `top_p`
-        )
+        past_top_p = probabilities.cumsum() - probabilities >= self.top_p
+        probabilities[past_top_p | (probabilities < self.min_p * probabilities[0])] = 0
         return int(rng.choice(best, p=probabilities / probabilities.sum()))
 
 
@@ -63,7 +70,7 @@ def generate(
         if start + len(unseen) > capacity:
             unseen, start = history[-max(capacity // 2, 1) :], 0
         logits, caches = next_logits(gpt, caches, np.array([unseen], np.int32), start)
-        history.append(sampling.choose(np.asarray(logits)[:vocab], rng))
+        history.append(sampling.choose(np.asarray(logits)[:vocab], rng, history))
         unseen, start = history[-1:], start + len(unseen)
         yield history[-1]
 

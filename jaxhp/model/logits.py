@@ -30,6 +30,12 @@ def loss_chunks(tokens: int, rows: int, width: int) -> int:
     return 1 << (needed - 1).bit_length()  # a power of two is likely to divide the tokens
 
 
+class Losses(NamedTuple):
+    total: Array
+    z_loss: Array  # the part of it that is
+    right: Array  # how many targets are the likeliest token. One that ties with others counts for its share
+
+
 class Logits(nnx.Module):
     """The output layer, given its table. It has no parameters, so a precision rule on it sets the logits' dtype."""
 
@@ -56,8 +62,8 @@ class Logits(nnx.Module):
         residual: Residual,
         dtype: np.dtype,
         z_weight: float = 0,
-    ) -> tuple[Array, Array]:
-        """The targets' losses times their weights, summed; and the part of that which is z-loss, with no gradient.
+    ) -> Losses:
+        """The targets' losses times their weights, summed. Only that has a gradient.
 
         A target's loss is its cross-entropy, plus `z_weight` times the square of the logits' log-sum-exp (Chowdhery et
         al., 2022). Put any loss scale in `loss_weights`: see `_forward`. The logits are stored in `dtype`. Their
@@ -75,8 +81,8 @@ class Logits(nnx.Module):
             return flat.reshape(chunks, -1, *flat.shape[1:])
 
         softmax = _Softmax(self.vocab, dtype if dtype == table.dtype else FLOAT32, z_weight)
-        loss, z_loss = _losses(softmax, table, chunked(x), chunked(targets), chunked(loss_weights))
-        return loss, lax.stop_gradient(z_loss)
+        losses = _losses(softmax, table, chunked(x), chunked(targets), chunked(loss_weights))
+        return lax.stop_gradient(losses)._replace(total=losses.total)
 
 
 class _Softmax(NamedTuple):
@@ -85,10 +91,8 @@ class _Softmax(NamedTuple):
     z_weight: float
 
 
-def _chunk(
-    softmax: _Softmax, table: Array, x: Array, targets: Array, loss_weights: Array
-) -> tuple[tuple[Array, Array], Array]:
-    """A chunk's loss and z-loss, and the gradient by this device's logits. Three numbers a token cross the mesh."""
+def _chunk(softmax: _Softmax, table: Array, x: Array, targets: Array, loss_weights: Array) -> tuple[Losses, Array]:
+    """A chunk's losses, and the gradient by this device's logits. Four numbers a token cross the mesh."""
     vocab, dtype, z_weight = softmax
     # Without the barrier XLA may round the target's logit and not those in the sum, and the loss would be wrong.
     stored = lax.optimization_barrier(product("td,vd->tv", x, table, dtype))  # [token, row]
@@ -98,30 +102,32 @@ def _chunk(
         logits = jnp.where(rows < vocab, logits, -jnp.inf)
     top = c.pmax(logits.max(-1, keepdims=True), c.VOCAB)
     total = jnp.exp(logits - top).sum(-1, keepdims=True)
+    ties = (logits == top).sum(-1, FLOAT32, keepdims=True)
 
     place = targets[:, None] - first_row(table)
     chosen = jnp.take_along_axis(stored, place.clip(0, len(table) - 1), -1).astype(FLOAT32) - top
     chosen = jnp.where((place >= 0) & (place < len(table)), chosen, 0)  # one device holds each target's row
-    total, chosen = c.psum(jnp.stack([total, chosen]), c.VOCAB)
+    total, chosen, ties = c.psum(jnp.stack([total, chosen, ties]), c.VOCAB)
 
     log_total, loss_weights = jnp.log(total), loss_weights[:, None]
     probabilities = jnp.exp(logits - (top + log_total))
     z_loss = jnp.zeros(())
-    if z_weight:
-        z_loss = (z_weight * (top + log_total) ** 2 * loss_weights).sum()
-        probabilities *= 1 + 2 * z_weight * (top + log_total)
+    if z_weight:  # it is a penalty whatever the sign of the weight
+        z_loss = (z_weight * (top + log_total) ** 2 * jnp.abs(loss_weights)).sum()
+        probabilities *= 1 + 2 * z_weight * (top + log_total) * jnp.sign(loss_weights)
     d_logits = (probabilities - (rows == targets[:, None]).astype(FLOAT32)) * loss_weights
-    return (((log_total - chosen) * loss_weights).sum() + z_loss, z_loss), d_logits.astype(x.dtype)
+    right = jnp.where((chosen == 0) & (loss_weights != 0), 1 / ties, 0).sum()
+    return Losses(((log_total - chosen) * loss_weights).sum() + z_loss, z_loss, right), d_logits.astype(x.dtype)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _losses(softmax: _Softmax, table: Weight, *chunks: Array) -> tuple[Array, Array]:
+def _losses(softmax: _Softmax, table: Weight, *chunks: Array) -> Losses:
     """With no z-loss, `(loss_weights * softmax_cross_entropy(x @ table.T, targets)).sum()`, from chunks of those."""
     losses = lax.map(lambda chunk: _chunk(softmax, table.value.astype(table.dtype), *chunk)[0], chunks)
     return jax.tree.map(jnp.sum, losses)
 
 
-def _forward(softmax: _Softmax, table: Weight, *chunks: Array) -> tuple[tuple[Array, Array], Any]:
+def _forward(softmax: _Softmax, table: Weight, *chunks: Array) -> tuple[Losses, Any]:
     """Finds the gradients while each chunk's logits exist, so that they are neither kept nor computed twice.
 
     A loss scale that is applied to the result therefore comes too late to stop them underflowing.
@@ -140,8 +146,8 @@ def _forward(softmax: _Softmax, table: Weight, *chunks: Array) -> tuple[tuple[Ar
     return jax.tree.map(jnp.sum, losses), (replace(table, master=d_table), dx)
 
 
-def _backward(softmax: _Softmax, saved: Any, d_losses: tuple[Array, Array]) -> Any:
-    (table, dx), (d_loss, _) = saved, d_losses
+def _backward(softmax: _Softmax, saved: Any, d_losses: Losses) -> Any:
+    (table, dx), d_loss = saved, d_losses.total
     d_master = None if table.master is None else (table.master * d_loss).astype(table.use.gradient)
     d_table = replace(table, value=jnp.zeros_like(table.value), master=d_master)
     return d_table, dx * d_loss.astype(dx.dtype), None, None

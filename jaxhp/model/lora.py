@@ -36,6 +36,15 @@ def with_adapters(gpt: GPT, lora: LoraSettings, family: FamilyName) -> GPT:
             layer = _layer(block, path)
             assert layer
             layer.add_adapter(lora.rank, lora.scale)
+    return with_rows(gpt, lora)
+
+
+def with_rows(gpt: GPT, lora: LoraSettings) -> GPT:
+    """Adds those of them that are outside the blocks."""
+    if lora.tokens and max(lora.tokens) >= gpt.output.vocab:
+        raise InputError(f"lora.tokens has {max(lora.tokens)}, but the model's ids end at {gpt.output.vocab - 1}.")
+    for table in filter(None, (gpt.tokens, gpt.head)) if lora.tokens else ():
+        table.add_adapter(lora.tokens)
     return gpt
 
 
@@ -60,4 +69,15 @@ def _names(block: nnx.Module, path: str, family: FamilyName) -> set[str]:
     types = [kind.__name__ for kind in type(getattr(block, part)).__mro__]
     theirs = [record.modules.get(path, path) for record in (FAMILIES[family], LLAMA)]
     last_parts = [their_path.rpartition(".")[2] for their_path in theirs]
-    return {path, f"blocks.*.{path}", f"blocks.*.{part}", part, name, "Dense", *types, *theirs, *last_parts}
+    return {
+        path,
+        f"blocks.*.{path}",
+        f"blocks.*.{part}",
+        part,
+        name,
+        "Dense",
+        "all-linear",
+        *types,
+        *theirs,
+        *last_parts,
+    }

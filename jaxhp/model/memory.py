@@ -54,10 +54,12 @@ class DeviceSizes:
 
     @classmethod
     def of(cls, partition: Partition) -> "DeviceSizes":
-        frozen = partition.frozen
+        whole, trained, frozen = Held.of(partition), Held.of(partition.trained), partition.frozen
+        if "tokens.lora_rows" in partition.trained.stored:  # their gradient is cut from the whole table's
+            trained = trained._replace(table=whole.table)
         return cls(
-            *Held.of(partition),
-            trained=Held.of(partition.trained),
+            *whole,
+            trained=trained,
             frozen_bytes=sum(
                 leaf.dtype.itemsize * parameters_on_device(frozen, [key]) for key, leaf in frozen.stored.items()
             ),

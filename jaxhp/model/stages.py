@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array
 
 from jaxhp.config.architecture import LayerAttention
+from jaxhp.data.windows import real_tokens
 from jaxhp.errors import InputError
 from jaxhp.layers.dense import PRODUCT
 from jaxhp.layers.parameters import bind
 from jaxhp.model.call import LayerCall, peak
 from jaxhp.model.custom import Outputs
 from jaxhp.model.gpt import GPT, Block
+from jaxhp.model.lora import with_rows
 from jaxhp.modules.template import Template
 from jaxhp.parallel.context import all_positions, own_positions
 from jaxhp.parallel.stack import Stack, rules_by_layer
@@ -44,7 +46,7 @@ class GPTStages:
         arch, custom, layout = task.arch, task.custom, task.partition.layout
         self._task, self._training = task, training
         self._draws = training and bool(arch.dropout or arch.attention_dropout or custom.mlp)
-        self._outside = GPT(arch, blocks=False)
+        self._outside = with_rows(GPT(arch, blocks=False), task.lora)
         self._residual = Residual(layout.sequence)
         self.runs_user_code = bool(custom.attention or custom.mlp)
 
@@ -62,8 +64,8 @@ class GPTStages:
     def stage(
         self, slots: list[Weights], x: Array, microbatch: Microbatch, chunk: Array
     ) -> tuple[tuple[Array, Array], Statistics]:
-        counts = microbatch.rows.loss_weights.sum(-1)  # [example]
-        extras = counts, microbatch.rows.positions
+        counts = jnp.abs(microbatch.rows.loss_weights).sum(-1)  # [example]
+        extras = counts, microbatch.rows.positions, _real_inputs(microbatch) if self._task.arch.experts else None
         y, statistics = self._stack.run(slots, x, chunk, self._seeds(microbatch), extras)
         balance = statistics.sums.get("balance_loss", jnp.zeros(())).sum()
         return (y, balance * self._task.arch.balance_weight), statistics
@@ -72,16 +74,20 @@ class GPTStages:
         gpt = bind(self._outside, shared)
         all_targets = microbatch.rows.ids[:, 1:]
         targets, loss_weights = own_positions(all_targets), own_positions(microbatch.rows.loss_weights)
-        hidden, count = gpt.final_norm(y), loss_weights.sum()
+        hidden, count = gpt.final_norm(y), jnp.abs(loss_weights).sum()  # a negative weight turns the gradient round
         logits_dtype, z_weight = (self._task.logits, self._task.arch.z_loss) if self._training else (FLOAT32, 0)
         scaled = loss_weights * factor
-        loss, z_loss = gpt.output.losses(hidden, gpt.table, targets, scaled, self._residual, logits_dtype, z_weight)
+        table, count_of_targets = gpt.table, (loss_weights != 0).sum(dtype=FLOAT32)
+        loss, z_loss, right = gpt.output.losses(hidden, table, targets, scaled, self._residual, logits_dtype, z_weight)
         means = {"loss": Mean(loss / factor, count)}
         if z_weight:
             means = {"loss": Mean((loss - z_loss) / factor, count), "z_loss": Mean(z_loss / factor, count)}
+        means["token_accuracy"] = Mean(right, count_of_targets)
+        if self._training:
+            means["tokens"] = Mean(own_positions(_real_inputs(microbatch)).sum(dtype=FLOAT32), count)
 
         for name, term in self._task.custom.loss_terms.items():
-            logits = gpt.output.whole(hidden, gpt.table, self._residual)
+            logits = gpt.output.whole(hidden, table, self._residual)
             outputs = Outputs(all_positions(self._residual.whole(hidden)), all_positions(logits), all_targets)
             values = as_on_one_device(jax.vmap(term), c.EVERY)(outputs)
             if jnp.shape(values) not in (all_targets.shape, all_targets.shape[:1]):
@@ -90,7 +96,7 @@ class GPTStages:
                     f"one for each of the {all_targets.shape[1]} positions."
                 )
             values = jnp.broadcast_to(values.reshape(len(targets), -1), all_targets.shape).astype(FLOAT32)
-            means[name] = Mean((own_positions(values) * loss_weights).sum(), count)
+            means[name] = Mean((own_positions(values) * jnp.abs(loss_weights)).sum(), count)
             loss += means[name].total * factor
         return loss, means
 
@@ -98,9 +104,14 @@ class GPTStages:
         return microbatch.seeds if self._draws else None
 
     def _block(
-        self, kind: Kind, weights: Weights, x: Array, seeds: Array | None, extras: tuple[Array, Array | None]
+        self,
+        kind: Kind,
+        weights: Weights,
+        x: Array,
+        seeds: Array | None,
+        extras: tuple[Array, Array | None, Array | None],
     ) -> tuple[Array, Statistics]:
-        task, (rules, *_), (counts, positions) = self._task, kind, extras
+        task, (rules, *_), (counts, positions, real) = self._task, kind, extras
         call = LayerCall(
             self._residual,
             seeds,
@@ -109,9 +120,14 @@ class GPTStages:
             record_peaks=task.record_peaks,
             training=self._training,
             positions=positions,
+            real=real,
         )
         block: Block = task.gpt.blocks[self._kinds.index(kind)]
         y = bind(block, {name: weight.under(rules[name]) for name, weight in weights.items()})(x, call)
         # A metric is a mean over a device's positions, and alike on every tensor device. So each reports its share.
         sums = {name: (values * counts).sum() / c.size(("context", "tensor")) for name, values in call.metrics.items()}
         return y, Statistics(call.peaks | {"output": peak(y)}, sums)
+
+
+def _real_inputs(microbatch: Microbatch) -> Array:
+    return real_tokens(microbatch.rows.loss_weights, jnp)[:, :-1]

@@ -41,7 +41,13 @@ class GPTTask:
     ) -> None:
         self.arch, self.kernel, self.record_peaks = recipe.architecture, kernel, record_peaks
         self.custom = custom or CustomGPT()
-        logged = ("balance_loss", "dropped_tokens", *(["z_loss"] if self.arch.z_loss else []))
+        logged = (
+            "balance_loss",
+            "dropped_tokens",
+            "token_accuracy",
+            "target_tokens",
+            *(["z_loss"] if self.arch.z_loss else []),
+        )
         require_metric_names(self.custom.loss_terms, taken=logged)
         if isinstance(self.custom.attention, nnx.Module):
             raise InputError(
@@ -51,7 +57,7 @@ class GPTTask:
         if self.custom.mlp and recipe.layout.mesh.context > 1:
             raise InputError("the mesh has a context axis, but your own MLP is given whole sequences. Drop that axis.")
         self._mlps = OwnMLPs(self.custom.mlp, self.arch, recipe.config.seed) if self.custom.mlp else None
-        self._lora = recipe.config.lora
+        self.lora = recipe.config.lora
         self.gpt = self._build()
         self.constants = constants(self.gpt)
 
@@ -105,7 +111,7 @@ class GPTTask:
 
     def _build(self) -> GPT:
         gpt = GPT(self.arch, self.custom.attention, self._mlps.layers() if self._mlps else None)
-        return with_adapters(gpt, self._lora, self.arch.family)
+        return with_adapters(gpt, self.lora, self.arch.family)
 
 
 def gpt_program(

@@ -34,7 +34,7 @@ def means_of(loss: Loss, model: nnx.Module, example: Example) -> Means:
     require_metric_names(metrics)
     total, count = parts if len(parts) == 2 else (parts[0], 1)
     means = {name: Mean(_scalar(f"the metric {name}", value), jnp.float32(1)) for name, value in metrics.items()}
-    return {"loss": Mean(_scalar("the loss", total), _scalar("the loss's count", count)), **means}
+    return {"loss": Mean(_scalar("the loss", total), jnp.abs(_scalar("the loss's count", count))), **means}
 
 
 def _scalar(what: str, value: ArrayLike) -> Array:

@@ -1,7 +1,5 @@
 """Initial weights. Each value is a hash of its name and index, so a device makes its own shard and no more."""
 
-import zlib
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -16,7 +14,7 @@ def draw(leaf: Stored, seed: Array) -> Array:
     shape = leaf.shape if leaf.stacked else (1, *leaf.shape)
     by_row = (-1, *[1] * len(declared.shape))
     real = jnp.asarray([name is not None for name in leaf.names]).reshape(by_row)
-    names = np.array([zlib.crc32((name or "").encode()) for name in leaf.names], np.uint32)
+    names = np.array([noise.seed_of(name or "") for name in leaf.names], np.uint32)
     bits = noise.fold(seed, names.reshape(by_row))
     for dim, length in enumerate(declared.shape, 1):
         index = lax.broadcasted_iota(jnp.int32, [n if d == dim else 1 for d, n in enumerate(shape)], dim)

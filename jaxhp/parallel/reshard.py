@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxhp.parallel.partition import Partition, Stored
 from jaxhp.runtime import cluster
+from jaxhp.spmd.noise import rounded_at_random, seed_of
 
 PIECE_BYTES = 2**31  # on a device
 
@@ -21,11 +23,14 @@ class Resharder:
     """JAX cannot split a stack's rows into layers, nor 50,257 rows in two, while devices hold different rows.
 
     So the mesh axes over such a dimension first move to one that they divide, which is an all-to-all.
+
+    Args:
+      at_random: how `stack` rounds an array that is wider than its parameter: so, or to the nearest.
     """
 
-    def __init__(self, partition: Partition, mesh: Mesh | AbstractMesh) -> None:
+    def __init__(self, partition: Partition, mesh: Mesh | AbstractMesh, at_random: bool = False) -> None:
         moved = {key: _moved(leaf, partition.sizes) for key, leaf in partition.stored.items()}
-        self._partition = partition
+        self._partition, self._at_random = partition, at_random
         self._between = {key: NamedSharding(mesh, PartitionSpec(*splits)) for key, splits in moved.items()}
         self.logical = {
             name: jax.ShapeDtypeStruct(
@@ -47,7 +52,12 @@ class Resharder:
         return {name: array.astype(self.logical[name].dtype) for name, array in logical.items()}
 
     def _stack(self, logical: dict[str, Array]) -> dict[str, Array]:
-        return jax.lax.with_sharding_constraint(self._partition.stack(logical, jnp), self._between)
+        def cast(name: str, array: Array) -> Array:
+            dtype = self.logical[name].dtype
+            return rounded_at_random(array, dtype, seed_of(name)) if self._at_random else array.astype(dtype)
+
+        stored = self._partition.stack({name: cast(name, logical[name]) for name in self.logical}, jnp)
+        return jax.lax.with_sharding_constraint(stored, self._between)
 
 
 def pieces(partition: Partition) -> list[Partition]:
@@ -64,11 +74,20 @@ def pieces(partition: Partition) -> list[Partition]:
     return [partition.only(piece) for piece in names]
 
 
-def read_stored(read: Read, partition: Partition, mesh: Mesh | AbstractMesh) -> dict[str, Array]:
+def from_host(arrays: Mapping[str, np.ndarray], like: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
+    """Arrays that every process holds, with the shardings of `like`."""
+    return {
+        name: jax.make_array_from_callback(a.shape, like[name].sharding, a.__getitem__) for name, a in arrays.items()
+    }
+
+
+def read_stored(
+    read: Read, partition: Partition, mesh: Mesh | AbstractMesh, at_random: bool = False
+) -> dict[str, Array]:
     """Reads the partition's parameters straight onto the mesh, in stored form."""
     stored: dict[str, Array] = {}
     for piece in pieces(partition):
-        resharder = Resharder(piece, mesh)
+        resharder = Resharder(piece, mesh, at_random)
         stored |= jax.block_until_ready(cluster.call(resharder.stack, read(resharder.logical)))
     return stored
 

@@ -1,9 +1,11 @@
 """Randomness as a hash of logical position, so that no layout can change it."""
 
+import zlib
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 
 def mix(bits: Array) -> Array:
@@ -22,6 +24,10 @@ def fold(key: ArrayLike, *coordinates: ArrayLike) -> Array:
     return bits
 
 
+def seed_of(name: str) -> np.uint32:
+    return np.uint32(zlib.crc32(name.encode()))
+
+
 def dropout(x: Array, rate: float, seeds: Array, first_column: Array | int = 0) -> Array:
     """`seeds` has the shape of `x` without its last dimension: one seed a row, hashed with each column."""
     kept = fold(seeds[..., None], first_column + jnp.arange(x.shape[-1])) >= np.uint32(rate * 2**32)
@@ -32,3 +38,20 @@ def normal(bits: Array) -> Array:
     """Standard normal float32 values from uniform uint32 bits."""
     uniform = ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-22 - 1  # in (-1, 1), exactly
     return lax.erf_inv(uniform) * 2**0.5
+
+
+def rounded_at_random(x: Array, dtype: DTypeLike, seed: ArrayLike) -> Array:
+    """`x.astype(dtype)`, but each value goes to either neighbour with the odds that leave its mean unchanged.
+
+    Rounding to the nearest undoes any change of under half a step from a value that `dtype` held, which is most of
+    what a fine-tune learns. A value that `dtype` holds keeps its bits.
+    """
+    if x.dtype == dtype or jnp.dtype(dtype).itemsize > 2:
+        return x.astype(dtype)
+    x = x.astype(jnp.float32)
+    nearest = lax.optimization_barrier(x.astype(dtype))  # or XLA may skip the rounding
+    near, bits = nearest.astype(jnp.float32), lax.bitcast_convert_type(nearest, jnp.uint16)
+    other = lax.bitcast_convert_type(jnp.where(jnp.abs(x) > jnp.abs(near), bits + 1, bits - 1), dtype)
+    indices = (lax.broadcasted_iota(jnp.uint32, x.shape, dim) for dim in range(x.ndim))
+    uniform = (fold(seed, *indices) >> 8).astype(jnp.float32) * 2.0**-24
+    return jnp.where(uniform * jnp.abs(other.astype(jnp.float32) - near) < jnp.abs(x - near), other, nearest)

@@ -35,6 +35,7 @@ class Measured(NamedTuple):
     metrics: dict[str, Array]
     statistics: Statistics
     has_targets: Array | bool = True  # False if the loss counted nothing
+    counts: dict[str, Array] | None = None  # of a language model: its `tokens` without padding, and its `target_tokens`
 
 
 class Report(NamedTuple):
@@ -59,8 +60,11 @@ def gradients(
     loss = means.pop("loss")
     peaks, totals = model.by_layer(statistics)
     statistics = Statistics(peaks, {name: loss._replace(total=total).value for name, total in totals.items()})
+    counts = None
+    if "tokens" in means:
+        counts = {"tokens": means.pop("tokens").total, "target_tokens": means["token_accuracy"].count}
     metrics = {name: mean.value for name, mean in means.items()}
-    return mean_gradients, Measured(loss.value, metrics, statistics, loss.count != 0)
+    return mean_gradients, Measured(loss.value, metrics, statistics, loss.count != 0, counts)
 
 
 def update(

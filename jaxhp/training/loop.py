@@ -76,7 +76,7 @@ class Loop:
         self.timer = ThreadPoolExecutor(1, "jaxhp-timer")  # notes when each step ends, whatever this thread is doing
         self.stopping = False  # on every process alike
         self.failure: Exception | None = None  # the first, which may be this process's alone
-        self.pace = Pace(job.recipe, job.mesh.devices.flat[0].device_kind)
+        self.pace = Pace(job.recipe, job.mesh.devices.flat[0].device_kind, len(job.corpus.train), start.padding)
         self.show: Callable[[int, str], None] = lambda done, details: None
         self.clock = time.perf_counter()  # when the devices were free to begin the oldest pending step
 
@@ -253,7 +253,7 @@ class Loop:
             return
         with self._failing_later():
             self.saver.sync_metrics()
-        self.saver.save(self.state, self.step, self.samples, self.verdict)
+        self.saver.save(self.state, self.step, self.samples, self.pace.padding, self.verdict)
         self.clock = time.perf_counter()
 
 

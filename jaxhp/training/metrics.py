@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import SupportsFloat
 
 import numpy as np
@@ -16,22 +17,35 @@ from jaxhp.terminal import duration
 
 
 class Pace:
-    """Speed and time left, from the last few steps. The GPT counts tokens, and another model examples."""
+    """How far a run has come, and its speed over the last few steps. The GPT counts tokens, and another model examples.
 
-    def __init__(self, recipe: Recipe, device_kind: str) -> None:
-        self.unit, self.per_step, self._seconds_at_peak = "examples", recipe.layout.batch, 0.0
+    Attributes:
+      padding: the tokens of the steps so far that were only that, and count for nothing.
+    """
+
+    def __init__(self, recipe: Recipe, device_kind: str, windows: int, padding: int = 0) -> None:
+        self.unit, self.per_step, self.padding = "examples", recipe.layout.batch, padding
+        self._epochs_a_step, self._peak_pace = Fraction(recipe.layout.batch, windows), 0.0
         if recipe.gpt:
             self.unit, self.per_step = "tokens", recipe.layout.batch * recipe.gpt.context
             peak = peak_flops(device_kind, recipe.compute)
             if peak and not recipe.own & {"attention", "mlp"}:
-                self._seconds_at_peak = self.per_step * recipe.token_flops / (peak * recipe.layout.mesh.devices)
-        self._recent: deque[float] = deque(maxlen=20)
+                self._peak_pace = peak * recipe.layout.mesh.devices / recipe.token_flops
+        self._last = self.per_step  # what the last step counted
+        self._recent: deque[tuple[int, float]] = deque(maxlen=20)
+
+    def counted(self, step: int, counts: Mapping[str, SupportsFloat] | None) -> Line:
+        """Takes in a step, with the `counts` that it measured."""
+        measured = {name: round(float(count)) for name, count in (counts or {}).items()}
+        self._last = measured.pop("tokens", self.per_step)
+        self.padding += self.per_step - self._last
+        return {"epoch": float(step * self._epochs_a_step), self.unit: step * self.per_step - self.padding, **measured}
 
     def after(self, seconds: float, steps_left: int) -> str:
-        self._recent.append(seconds)
-        mean = sum(self._recent) / len(self._recent)
-        used = f"MFU {self._seconds_at_peak / mean:.1%}  " if self._seconds_at_peak else ""
-        return f"{self.per_step / mean:,.0f} {self.unit}/s  {used}{duration(mean * steps_left)} left"
+        self._recent.append((self._last, seconds))
+        count, seconds = np.mean(self._recent, axis=0)
+        used = f"MFU {count / seconds / self._peak_pace:.1%}  " if self._peak_pace else ""
+        return f"{count / seconds:,.0f} {self.unit}/s  {used}{duration(seconds * steps_left)} left"
 
 
 def number(value: SupportsFloat | None) -> float | None:
@@ -40,10 +54,10 @@ def number(value: SupportsFloat | None) -> float | None:
 
 
 def metrics_line(report: Report, parameters: Sequence[str], step: int, pace: Pace, seconds: float) -> Line:
-    loss, metrics, statistics, has_targets = report.measured
+    loss, metrics, statistics, has_targets, counts = report.measured
     line: Line = {"step": step, "loss": number(loss) if has_targets else None}
     line |= {name: number(getattr(report, name)) for name in ("grad_norm", "lr", "loss_scale")}
-    line |= {"skipped": bool(report.skipped), pace.unit: step * pace.per_step, "seconds": seconds}
+    line |= {"skipped": bool(report.skipped), **pace.counted(step, counts), "seconds": seconds}
     line |= {name: number(by_layer.mean()) for name, by_layer in statistics.sums.items()}
     line |= {name: number(value) for name, value in metrics.items()}
     if report.checksum is not None:

@@ -50,7 +50,7 @@ class Saver:
         if cluster.leads():
             self.directory.publish()
 
-    def save(self, state: State, step: int, samples: int, verdict: Verdict) -> None:
+    def save(self, state: State, step: int, samples: int, padding: int, verdict: Verdict) -> None:
         """Starts to save that step, and returns. No step is tried twice, as a failed save may still be writing."""
         if step == self._begun_step:
             return
@@ -61,7 +61,8 @@ class Saver:
             self._frozen = self._checkpointer.save_frozen(self.directory, state)
         if cluster.leads():
             self.directory.make_way(path, "other")
-        finish = self._checkpointer.start_saving(path, state, guard, **self._facts(step, samples, verdict))
+        facts = self._facts(step, samples, verdict) | {"padding": padding}
+        finish = self._checkpointer.start_saving(path, state, guard, **facts)
         suspects, skips = verdict.keep_before, verdict.skips
 
         def finish_and_prune() -> None:

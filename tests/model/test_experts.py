@@ -20,24 +20,26 @@ def test_routing_matches_a_token_by_token_reference(k):
     rng, layer = np.random.default_rng(0), Experts(arch, 0.02)
     w = {name: 0.2 * rng.standard_normal(d.shape, np.float32) for name, d in declarations(layer).items()}
     x = rng.standard_normal((3, 16, 32), np.float32)
+    lengths = np.array([16, 13, 16])
 
     def run(layer, x):
-        return layer(x, call := LayerCall(training=True)), call.metrics
+        return layer(x, call := LayerCall(training=True, real=np.arange(16) < lengths[:, None])), call.metrics
 
     found, metrics = jax.jit(run)(bind(layer, w), x)
-    for row in range(3):
-        shares = np.asarray(jax.nn.softmax(x[row] @ w["router.kernel"]))
-        asked, expected = np.zeros(4), np.zeros((16, 32))
-        for position, token in enumerate(x[row]):
+    for row, length in enumerate(lengths):
+        shares = np.asarray(jax.nn.softmax(x[row, :length] @ w["router.kernel"]))
+        asked, expected = np.zeros(4), np.zeros((length, 32))
+        for position, token in enumerate(x[row, :length]):
             chosen = np.argsort(-shares[position])[:k]
             for expert in chosen:
                 asked[expert] += 1
                 gate = shares[position, expert] / (shares[position, chosen].sum() if k > 1 else 1)
                 if asked[expert] <= 3 * k:
                     expected[position] += gate * jax.nn.gelu(token @ w["up.kernel"][expert]) @ w["down.kernel"][expert]
-        np.testing.assert_allclose(found[row], expected, atol=1e-5)
-        assert metrics["balance_loss"][row] == pytest.approx(4 * asked @ shares.mean(0) / (16 * k))
-        assert metrics["dropped_tokens"][row] == np.maximum(asked - 3 * k, 0).sum() / (16 * k) > 0
+        np.testing.assert_allclose(found[row, :length], expected, atol=1e-5)
+        assert metrics["balance_loss"][row] == pytest.approx(4 * asked @ shares.mean(0) / (length * k))
+        dropped = np.maximum(asked - 3 * k, 0).sum() / (length * k)
+        assert metrics["dropped_tokens"][row] == pytest.approx(dropped) and dropped > 0
 
 
 def test_the_gradient_includes_the_balancing_loss_weighted_by_the_loss_weights():
@@ -54,7 +56,8 @@ def test_the_gradient_includes_the_balancing_loss_weighted_by_the_loss_weights()
     gradient = tiny.loss_and_gradients(program, weights)[1][name]
     step = 2e-4 * gradient / np.linalg.norm(gradient)
     assert (objective(step) - objective(-step)) / 4e-4 == pytest.approx(np.linalg.norm(gradient), rel=0.02)
-    assert objective(0, np.where(batch.loss_weights[:, :1] > 0, batch.ids, 0)) == objective(0)
+    lengths = (batch.loss_weights > 0).sum(1, keepdims=True)
+    assert objective(0, np.where(np.arange(17)[None] <= lengths, batch.ids, 0)) == objective(0)  # other padding
 
 
 CROWDED = {"model__experts": 4, "model__layers": 2, "model__capacity_factor": 0.5, "model__dropout": 0.0}

@@ -30,6 +30,7 @@ def test_the_cache_gives_what_whole_passes_give_also_past_the_context(settings):
         ({"temperature": 0.5}, np.array([1, 16, 4, 9]) / 30),
         ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
     ],
     ids=str,

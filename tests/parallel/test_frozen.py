@@ -9,13 +9,14 @@ from flax import nnx
 import jaxhp
 from jaxhp.errors import InputError
 from jaxhp.model.lora import declare
+from jaxhp.model.vocabulary import ROWS_SCALE
 from jaxhp.planning.counts import count_step
 from jaxhp.planning.jaxprs import trace_step
 from jaxhp.planning.memory import state_memory
 from jaxhp.planning.plan import abstract_program
 from tests import own, tiny
 
-LORA = {"lora__rank": 2, "lora__alpha": 3.0, "model__layers": 2}
+LORA = {"lora__tokens": (0, 20, 64), "lora__rank": 2, "lora__alpha": 3.0, "model__layers": 2}
 EXPERTS = {"model__family": "qwen3_moe", "model__experts": 4, "model__capacity_factor": 0.0}
 SOME = ("blocks.0", "blocks.3.attn", "LayerNorm", "positions")
 SLOW = pytest.mark.slow
@@ -28,9 +29,12 @@ def test_adapters_have_the_gradients_that_the_chain_rule_gives_from_the_merged_m
     assert len(layers) == 2 * 6
     changes = {f"{n}.kernel": 1.5 * weights[f"{n}.lora_a"] @ weights[f"{n}.lora_b"] for n in layers}
     merged = weights | {name: weights[name] + change for name, change in changes.items()}
+    merged["tokens.embedding"] = weights["tokens.embedding"].copy()
+    merged["tokens.embedding"][rows := list(LORA["lora__tokens"])] += ROWS_SCALE * weights["tokens.lora_rows"]
     expected_loss, whole = tiny.loss_and_gradients(tiny.program(model__layers=2), merged)
     expected = {f"{n}.lora_a": 1.5 * whole[f"{n}.kernel"] @ weights[f"{n}.lora_b"].T for n in layers}
     expected |= {f"{n}.lora_b": 1.5 * weights[f"{n}.lora_a"].T @ whole[f"{n}.kernel"] for n in layers}
+    expected["tokens.lora_rows"] = ROWS_SCALE * whole["tokens.embedding"][rows]
     loss, gradients = tiny.loss_and_gradients(adapted, weights)
     np.testing.assert_allclose(loss, expected_loss, rtol=1e-5)
     tiny.assert_same_gradients(gradients, expected)
@@ -102,6 +106,7 @@ def test_a_frozen_weight_is_held_once_and_has_no_gradient_product():
     ("targets", "layers"),
     [
         (["q_proj", "value"], {"attn.query", "attn.value"}),
+        (["all-linear"], {"attn.query", "attn.key", "attn.value", "attn.out", "mlp.gate", "mlp.up", "mlp.down"}),
         (["MLP"], {"mlp.gate", "mlp.up", "mlp.down"}),
         (["*.out", "blocks.*.mlp.up"], {"attn.out", "mlp.up"}),
     ],
@@ -115,6 +120,7 @@ def test_targets_go_by_our_names_and_by_hugging_faces(targets, layers):
     ("settings", "message"),
     [
         ({"lora__rank": 2, "lora__targets": ["blocks.0.*"]}, "leave whole blocks out with --freeze"),
+        ({"lora__rank": 2, "lora__tokens": [65]}, "ids end at 64"),
         ({"lora__alpha": 2}, "no effect: lora.rank is not set"),
         ({"freeze": ["*"]}, "covers every parameter"),
         ({"freeze": ["block.0"]}, "freeze rule block.0 matches no layer.* blocks.0"),
