@@ -27,6 +27,7 @@ from jaxhp.training.own import OwnParts
 from jaxhp.training.setup import Job, set_up
 from jaxhp.training.signature import signature
 from jaxhp.training.start import Start, find_start, other_build
+from jaxhp.training.tuning import prepared
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,10 @@ class Stretch:
         for line in recorded:
             firsts.append(line.get("first_sample", position))
             position = firsts[-1] + size
-        pace, parameters = Pace(self.job.recipe, ""), list(program.partition.declared)
+        pace, parameters = (
+            Pace(self.job.recipe, "", len(self.job.corpus.train), self.start.padding),
+            list(program.partition.declared),
+        )
         with (
             read_ahead(
                 replace(self.job, corpus=self.start.corpus).read_samples, (first + program.own_rows for first in firsts)
@@ -93,13 +97,16 @@ class Stretch:
         )
 
 
-def _first_weights(origin: str) -> ModelSource:
+def _first_weights(origin: str, job: Job) -> ModelSource:
+    is_the_base = origin == job.provenance.get("name") and "revision" in job.provenance
     try:
-        return find_model(origin)
+        source = find_model(f"{origin}@{job.provenance['revision']}" if is_the_base else origin)
     except InputError:
         raise InputError(
             f"the run began from {origin}, which cannot be read now. Replay steps after one of its own checkpoints."
         ) from None
+    is_tuning = job.recipe.config.init and job.recipe.gpt
+    return prepared(source, job.recipe, job.tokenizer, job.corpus, job.mesh)[0] if is_tuning else source
 
 
 class Recomputer:
@@ -117,7 +124,7 @@ class Recomputer:
             if begin:
                 start = find_start(job, program, checkpointer, [begin])
             elif origin := settings.get("fork") or settings.get("init"):
-                start = find_start(replace(job, source=_first_weights(origin)), program, checkpointer, [])
+                start = find_start(replace(job, source=_first_weights(origin, job)), program, checkpointer, [])
             else:
                 start = find_start(job, program, checkpointer, [])
 

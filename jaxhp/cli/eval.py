@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="of bare token files [uint16]")
     parser.add_argument("--field", help="of JSON Lines or Parquet [text]")
     switch = argparse.BooleanOptionalAction
-    parser.add_argument("--start-token", action=switch, help="begin each document with one [as the run did]")
+    parser.add_argument("--start-token", action=switch, help="begin each document with one [if the model expects one]")
     parser.add_argument("--separate-documents", action=switch, help="[as the run did; on for conversations]")
     add_json(parser)
 

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 def add_model(parser: argparse.ArgumentParser, platform: str = "auto") -> None:
     parser.add_argument(
-        "model", metavar="MODEL", help="a run directory, a checkpoint, or a Hugging Face name or folder"
+        "model", metavar="MODEL", help="a run directory, a checkpoint, or a Hugging Face model or peft adapter"
     )
     parser.add_argument("--tokenizer", help="for a model that carries none")
     parser.add_argument("--platform", default=platform, choices=["auto", "cpu", "gpu", "tpu"], help=f"[{platform}]")

@@ -7,11 +7,14 @@ from jaxhp.terminal import answer, counted, remark
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--prompt", default="", metavar="TEXT", help="printed too [none]")
-    parser.add_argument("--tokens", type=int, default=100, metavar="N", help="the most to generate [100]")
-    parser.add_argument("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy [1]")
-    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="draw from the K likeliest tokens [all]")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="and from the fewest that reach P [1]")
-    parser.add_argument("--seed", type=int, default=0, metavar="S", help="[0]")
+    drawing = parser.add_argument_group("drawing", "The model's generation_config.json replaces these defaults.")
+    drawing.add_argument("--tokens", type=int, metavar="N", help="the most to generate [100]")
+    drawing.add_argument("--temperature", type=float, metavar="T", help="0 is greedy [1]")
+    drawing.add_argument("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens; 0 is all [0]")
+    drawing.add_argument("--top-p", type=float, metavar="P", help="and from the fewest that reach P [1]")
+    drawing.add_argument("--min-p", type=float, metavar="P", help="and from those P times as likely as the first [0]")
+    drawing.add_argument("--repetition-penalty", type=float, metavar="R", help="on tokens that have come before [1]")
+    drawing.add_argument("--seed", type=int, metavar="S", help="[0]")
     parser.add_argument(
         "--chat", action="store_true", help="the prompt is a user's turn, and only the reply is printed"
     )
@@ -20,7 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = ("prompt", "tokens", "temperature", "top_k", "top_p", "seed", "chat", "system", "mesh")
+    names: tuple[str, ...] = (
+        "prompt",
+        "tokens",
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "repetition_penalty",
+        "seed",
+    )
+    names += ("chat", "system", "mesh")
     completion = load_model(arguments).stream(**{name: getattr(arguments, name) for name in names})
     for piece in completion:
         answer(piece, end="")

@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from jaxhp.config.flat import FIELDS, Flat, build, flag, given
 
+LENGTHS = {"steps", "epochs"}  # a flag for either replaces both of a file's
+
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [CONFIG.yaml] [--SETTING VALUE ...]"
@@ -43,7 +45,10 @@ def read_arguments(arguments: argparse.Namespace) -> Flat:
     from jaxhp.config.yaml_file import read_settings
 
     in_file = read_settings(arguments.config) if arguments.config else {}
-    return given(build(in_file | read_flags(arguments)))
+    flags = read_flags(arguments)
+    if flags.keys() & LENGTHS:
+        in_file = {key: value for key, value in in_file.items() if key not in LENGTHS}
+    return given(build(in_file | flags))
 
 
 def read_flags(arguments: argparse.Namespace) -> Flat:

@@ -31,6 +31,11 @@ def from_init(model: Flat, given: Flat) -> Flat:
     return taken
 
 
+def room_for_conversations(model: Flat) -> int:
+    """The context to offer them: not the short one that an earlier run chose for data of its own."""
+    return max(min(model["model.max_context"], LONGEST_CONTEXT), model["model.context"] if "mesh" in model else 0)
+
+
 def from_fork(parent: Flat, given: Flat) -> Flat:
     """Everything, but for the length of the schedule, and what belonged to data or a batch that is replaced.
 

@@ -65,6 +65,7 @@ class Corpus:
     mask_after: int | None = None  # as in `Windows`
     conversations: int = 0  # in `train`
     validation_parts: Mapping[str, Source] = field(default_factory=dict)  # by name, if there are several
+    longest: int = 0  # the tokens of its longest conversation
 
     @classmethod
     def of(cls, train: Source, validation: Source | None) -> "Corpus":
@@ -164,7 +165,10 @@ def split_corpus(
     starts = {id(data): start for data, start, _ in held}
     alone = {name: source([(data, starts.get(id(data), 0), len(data))]) for name, data in (parts or {}).items()}
     pooled = source(held) if held else None
-    return Corpus(train, pooled, fingerprint, mix, origins, names, mask_after, conversations, alone)
+    longest = max(
+        (int(data.lengths.max()) for data in (*sets, validation) if isinstance(data, Conversations)), default=0
+    )
+    return Corpus(train, pooled, fingerprint, mix, origins, names, mask_after, conversations, alone, longest)
 
 
 def _first_cursors(prints: Sequence[str], counts: Sequence[int]) -> list[Cursor]:

@@ -35,3 +35,8 @@ def data_defaults(settings: DataSettings, tokenizer: Tokenizer | None, expects_s
     elif lacking and wants_start and settings.start_token is None:
         warn(f"the model expects a start token before each text, which {lacking[0]} lacks. Prepare it with one.")
     return {f"data.{key}": value for key, value in chosen.items() if getattr(settings, key) is None}
+
+
+def are_all_conversations(settings: DataSettings) -> bool:
+    inputs = find_inputs([*settings.train, *settings.validation], note=lambda _: None)
+    return all(are_conversations(source, settings.field) is not False for source in inputs)

@@ -55,7 +55,7 @@ class Figures(Compiled, Searched):
     model_flops: int | None
     executed_flops: int
     idle_share: float
-    steps: int
+    steps: int | None  # None if the size of the data decides
     step_tokens: int | None
     estimated_step_seconds: float | None
     estimated_tokens_per_second: float | None

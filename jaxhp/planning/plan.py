@@ -121,6 +121,8 @@ def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
         seconds = estimate_seconds(counts, arch, layout, held, chip, recipe.compute)
         token_rate = tokens / seconds
         utilisation = model_flops / seconds / chip.flops if chip.runs(recipe.compute) else None
+    follows_data = recipe.config.epochs or (recipe.config.init and "steps" not in recipe.config.model_fields_set)
+    steps = None if follows_data else recipe.config.steps
     return {
         "target": chip.name,
         "mesh": str(layout.mesh),
@@ -140,12 +142,12 @@ def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
         "model_flops": model_flops,
         "executed_flops": counts.flops,
         "idle_share": PipelineSchedule(layout.mesh.pipe, layout.accumulation, layout.interleave).idle_share(),
-        "steps": recipe.config.steps,
+        "steps": steps,
         "step_tokens": tokens,
         "estimated_step_seconds": seconds,
         "estimated_tokens_per_second": token_rate,
         "estimated_utilisation": utilisation,
-        "estimated_run_seconds": seconds * recipe.config.steps if seconds else None,
+        "estimated_run_seconds": seconds * steps if seconds and steps else None,
     }
 
 

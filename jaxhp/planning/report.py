@@ -89,12 +89,14 @@ def _print_estimates(found: Figures) -> None:
 
 def _print_speed(found: Figures) -> None:
     step_seconds, run_seconds = found["estimated_step_seconds"], found["estimated_run_seconds"]
-    if step_seconds is None or run_seconds is None:
+    if step_seconds is None:
         return
     speed = f"{step_seconds:.3g} s a step, {found['estimated_tokens_per_second']:,.0f} tokens/s"
     if found["estimated_utilisation"]:
         speed += f", {found['estimated_utilisation']:.0%} utilisation (MFU)"
     answer(f"Speed of the whole run (estimate): {speed}")
+    if run_seconds is None or found["steps"] is None:
+        return
     days = run_seconds / 86400
     length = f"{days:,.1f} days" if days >= 2 else duration(run_seconds)
     answer(f"Duration (estimate): {length} for {counted(found['steps'], 'step')}")

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+import jax
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
@@ -16,16 +17,19 @@ from jaxhp.config.families import FAMILIES
 from jaxhp.config.settings import LoraSettings
 from jaxhp.data.tokenizer import Tokenizer, load_tokenizer
 from jaxhp.errors import InputError
-from jaxhp.files.hub import JsonObject
+from jaxhp.files.hub import JsonObject, is_folder, read_optional
 from jaxhp.files.staging import refuse_occupied, staged
-from jaxhp.pretrained.hf_config import config_for, same_rope
+from jaxhp.pretrained.adapter import CONFIG, ROWS, TABLES, WEIGHTS
+from jaxhp.pretrained.hf_config import config_for, same_rope, settings_from
 from jaxhp.pretrained.hf_places import Place, place_of
-from jaxhp.pretrained.hf_weights import as_tensors, write_weights
-from jaxhp.pretrained.provenance import Provenance
+from jaxhp.pretrained.hf_weights import as_tensors, fingerprint, has_weights, write_weights
+from jaxhp.pretrained.provenance import Provenance, began_in_half, half_dtype
 from jaxhp.pretrained.weights import types_of
+from jaxhp.spmd.noise import rounded_at_random, seed_of
 from jaxhp.terminal import warn
 
 Read = Callable[[Collection[str]], Mapping[str, np.ndarray]]  # the float32 parameters of these names
+_rounded = jax.jit(rounded_at_random, static_argnums=1)
 
 
 class Export:
@@ -33,12 +37,19 @@ class Export:
 
     Args:
       adds_start: whether the model expects the tokenizer's start token.
+      compute: the dtype that the model has computed in.
     """
 
     def __init__(
-        self, arch: Architecture, provenance: Provenance, tokenizer: Tokenizer | None, adds_start: bool, dtype: np.dtype
+        self,
+        arch: Architecture,
+        provenance: Provenance,
+        tokenizer: Tokenizer | None,
+        adds_start: bool,
+        compute: str | None,
+        dtype: np.dtype,
     ) -> None:
-        self._arch, self._provenance, self._dtype = arch, provenance, dtype
+        self._arch, self._provenance, self._compute, self._dtype = arch, provenance, compute, dtype
         self._tokenizer, self._adds_start = tokenizer, adds_start
         name, self._config = config_for(arch, provenance.get("config"))
         self._family = FAMILIES[name]
@@ -53,7 +64,7 @@ class Export:
             write_weights(draft, self._family, types, read_in_range)
             self._warn_of_rebuilt_tokenizer(draft)
 
-    def write_adapter(self, out: Path, lora: LoraSettings, factors: Mapping[str, np.ndarray]) -> None:
+    def write_adapter(self, out: Path, lora: LoraSettings, factors: Mapping[str, np.ndarray], read: Read) -> None:
         """`factors` are the adapters' by name, such as `blocks.0.attn.query.lora_a`."""
         assert lora.rank
         if self._arch.experts and any(".mlp." in name for name in factors):
@@ -75,21 +86,32 @@ class Export:
                 place = Place(f"base_model.model.{module}.{factor}.weight", transposed=True)
                 tensors |= as_tensors(self._cast(module, array), place)
             ranks[module.split(".", 3)[-1]] = len(b)  # by its name within a block
+        tables = [name for name in TABLES if lora.tokens and name in types_of(self._arch)]
+        trained_tokens = {}
+        for name, table in read(tables).items():
+            module = place_of(name, self._family).key.removesuffix(".weight")
+            tensors[f"base_model.model.{module}.{ROWS}"] = self._cast(name, table[lora.tokens])
+            trained_tokens[module.rpartition(".")[2]] = lora.tokens
         wider = {module: rank for module, rank in ranks.items() if rank != lora.rank}
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": self._base_model(),
+            "base_model_name_or_path": self._base_model(lora),
+            "revision": self._provenance.get("revision"),
             "r": lora.rank,
             "lora_alpha": lora.scale * lora.rank,
             "rank_pattern": wider,
             "alpha_pattern": {module: lora.scale * rank for module, rank in wider.items()},
             "target_modules": sorted(ranks),
+            "trainable_token_indices": trained_tokens or None,
             "fan_in_fan_out": not self._family.transposed,
             "inference_mode": True,
         }
-        with self._folder(out, "adapter_config.json", config) as draft:
-            save_file(tensors, draft / "adapter_model.safetensors", {"format": "pt"})
+        recorded = {"format": "pt"}
+        if "fingerprint" in self._provenance:
+            recorded["base_fingerprint"] = str(self._provenance["fingerprint"])
+        with self._folder(out, CONFIG, config) as draft:
+            save_file(tensors, draft / WEIGHTS, recorded)
 
     @contextmanager
     def _folder(self, out: Path, config_name: str, config: JsonObject) -> Iterator[Path]:
@@ -118,29 +140,49 @@ class Export:
         if original:
             tokens = {key: original[key] for key in tokens if key in original}
         config = self._config | tokens | {"dtype": self._dtype.name, "torch_dtype": self._dtype.name}
+        half = "bfloat16" if self._compute == "bfloat16" else half_dtype(original or {})
+        if half and half != self._dtype.name:  # for a run that starts from this export
+            config["original_dtype"] = half
         return {key: value for key, value in config.items() if key != "auto_map"}  # the model's own code is not copied
 
     def _cast(self, name: str, array: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            cast = array.astype(self._dtype, copy=False)
+        if began_in_half(self._provenance):
+            cast = np.asarray(_rounded(array, self._dtype, seed_of(name)))
+        else:
+            with np.errstate(over="ignore"):
+                cast = array.astype(self._dtype, copy=False)
         if self._dtype == np.float16 and np.isinf(cast).any():
             raise InputError(f"{name} holds {np.abs(array).max():g}, which is too large for float16. Use bfloat16.")
         return cast
 
-    def _base_model(self) -> str | None:
+    def _base_model(self, lora: LoraSettings) -> str | None:
+        """Refuses an adapter that would not give the run's model there."""
         name, config = self._provenance.get("name"), self._provenance.get("config", {})
-        if not name:
-            warn(
-                "the adapter's base is not a whole Hugging Face model. Export what the run started from, "
-                "and give that to peft.PeftModel.from_pretrained."
-            )
-        elif config.get("vocab_size", self._arch.vocab) != self._arch.vocab:
-            warn(f"the run added tokens to {name}, which the adapter lacks. A merged export has them.")
         if config and not same_rope(self._arch, config):
             raise InputError(
                 "the run changed its model's rope settings, which an adapter cannot hold. Export it merged."
             )
+        added = range(config.get("vocab_size", self._arch.vocab), self._tokenizer.vocab if self._tokenizer else 0)
+        if name and not set(added) & set(range(self._arch.vocab)) <= set(lora.tokens):
+            raise InputError(f"the run added tokens to {name}, which its adapters lack. Export it merged.")
+        if name and is_folder(name) and not self._is_unchanged(name):
+            raise InputError(
+                f"{name} has changed since the run began, so the adapter does not fit it. Put it back, or export the "
+                "run merged, which needs nothing from there."
+            )
+        if not name:
+            warn(
+                "the adapter's base is not a whole Hugging Face model. Export the model that its first LoRA run "
+                "started from, and give that to peft.PeftModel.from_pretrained."
+            )
         return name
+
+    def _is_unchanged(self, folder: str) -> bool:
+        """Runs of format 2 recorded only the config."""
+        then = self._provenance.get("fingerprint")
+        same_weights = has_weights(folder) and then in (None, fingerprint(folder))
+        now, config = read_optional(folder, "config.json"), self._provenance["config"]
+        return same_weights and settings_from(now, folder) == settings_from(config, folder)
 
     def _warn_of_rebuilt_tokenizer(self, folder: Path) -> None:
         """For some families transformers replaces a tokenizer's steps, whatever its files say."""

@@ -9,6 +9,7 @@ from jaxhp.config.families import FAMILIES, Family, FamilyName
 from jaxhp.config.flat import Flat, build
 from jaxhp.errors import InputError
 from jaxhp.files.hub import JsonObject
+from jaxhp.pretrained.provenance import half_dtype
 
 _ACTIVATIONS = {  # export writes the first name of each
     "silu": "silu",
@@ -29,7 +30,10 @@ _SCALING_KEYS = {
     },
 }
 # What any family's config may ask for, and jaxhp lacks.
-_UNIMPLEMENTED = ("quantization_config", "pruned_heads", "rope_interleaved", "per_layer_config", "transformers_weights")
+_UNIMPLEMENTED = (
+    *("quantization_config", "pruned_heads", "rope_interleaved", "per_layer_config"),
+    *("transformers_weights", "configuration_files"),
+)
 
 
 class _Unimplemented(Exception):
@@ -58,7 +62,7 @@ def settings_from(config: JsonObject, model: str) -> Flat:
     except (TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{model}: its config.json holds a value of the wrong kind ({error}).") from None
     settings = {f"model.{key}": value for key, value in arch.items() if value is not None}
-    if config.get("dtype", config.get("torch_dtype")) == "bfloat16":
+    if half_dtype(config) == "bfloat16":
         settings["precision.compute"] = "bfloat16"
     return settings
 
@@ -197,6 +201,8 @@ def _written(arch: Architecture, family: Family) -> JsonObject:
     config |= {theirs: values[ours] for ours, (theirs, _) in family.keys.items()}
     config |= {key: implemented[0] for key, implemented in family.fixed.items() if implemented[0] is not None}
     config |= {theirs: values[ours] for theirs, ours in family.dropouts.items()}
+    if "n_positions" in config:  # llama.cpp knows only its older name
+        config["n_ctx"] = config["n_positions"]
     return config | _written_attention(arch, family, [bool(attention.window) for attention in attentions])
 
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 import jax
-import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, bfloat16)
+import ml_dtypes
 import numpy as np
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError, safe_open
@@ -23,6 +25,8 @@ from jaxhp.pretrained.hf_places import EXPERT, HEAD, Place, other_place_of, plac
 
 SHARD_BYTES = 5 * 10**9
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {"F64": np.float32, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}  # to read each as
+_COMPARED_ROWS = 4096  # at a time
 
 Types = Mapping[str, jax.ShapeDtypeStruct]  # by the parameters' names
 
@@ -41,13 +45,13 @@ class WeightFiles:
     """Reads any part of any parameter, so that a host reads only its devices' shards.
 
     Attributes:
-      types: of the parameters that the model's config.json calls for.
+      types: of the parameters that the model's config.json calls for, in the dtypes of the files.
     """
 
     def __init__(self, model: str, family: Family, types: Types) -> None:
         self._model, self.types = model, types
         self._tensors: dict[str, tuple[safe_open, str]] = {}  # by usual name: the file, and the name in it
-        for path in weight_files(model):
+        for path in weight_paths(model):
             try:
                 file = safe_open(path, "np")
             except (SafetensorError, OSError) as error:
@@ -55,14 +59,22 @@ class WeightFiles:
             self._tensors |= {key: (file, stored) for stored in file.keys() if (key := usual_key(stored, family))}  # noqa: SIM118
         self._places = {name: self._find(name, family) for name in types}
         self._check()
+        self.types = {name: one.update(dtype=self._dtype(name)) for name, one in types.items()}
 
     def read(self, like: Types) -> Arrays:
+        """With the shardings of `like`."""
         return {
-            name: jax.make_array_from_callback(one.shape, one.sharding, partial(self._part, name, one.dtype), one.dtype)
+            name: jax.make_array_from_callback(
+                one.shape, one.sharding, partial(self._part, name), self.types[name].dtype
+            )
             for name, one in like.items()
         }
 
-    def _part(self, name: str, dtype: np.dtype, index: tuple[slice, ...] | None) -> np.ndarray:
+    def _dtype(self, name: str) -> np.dtype:
+        dtypes = {_DTYPES[self._slice(key).get_dtype()] for key in self._places[name].keys(self.types[name].shape)}
+        return np.dtype(dtypes.pop() if len(dtypes) == 1 else np.float32)
+
+    def _part(self, name: str, index: tuple[slice, ...] | None) -> np.ndarray:
         assert index is not None
         place, shape = self._places[name], self.types[name].shape
         *rows, columns = (slice(*part.indices(length)[:2]) for part, length in zip(index, shape, strict=True))
@@ -74,7 +86,7 @@ class WeightFiles:
             found = np.stack([self._slice(key)[tuple(parts[1:])] for key in place.keys(shape)[parts[0]]])
         else:
             found = self._slice(place.key)[tuple(parts)]
-        return (found.mT if place.transposed else found).astype(dtype)
+        return (found.mT if place.transposed else found).astype(self.types[name].dtype)
 
     def _slice(self, key: str) -> _LazyTensor:
         file, stored_key = self._tensors[key]
@@ -95,23 +107,32 @@ class WeightFiles:
             if key not in self._tensors:
                 raise InputError(f"{self._model} has no tensor {key}, which its config.json calls for.")
             found = self._slice(key)
-            if found.get_shape() != expected or found.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+            if found.get_shape() != expected or found.get_dtype() not in _DTYPES:
                 raise InputError(
                     f"{self._model}: {key} is {found.get_dtype()} {found.get_shape()}, but its config.json calls "
                     f"for floats of shape {expected}."
                 )
-        if HEAD in self._tensors and HEAD not in wanted:  # a copy of a tied table
-            head, table = (
-                self._slice(key)[: min(64, self._slice(key).get_shape()[0])]
-                for key in (HEAD, self._places["tokens.embedding"].key)
-            )
-            if not np.array_equal(head, table):
-                raise InputError(f"{self._model}: {HEAD} is not the embedding. Set tie_word_embeddings to false.")
+        if (
+            HEAD in self._tensors
+            and HEAD not in wanted
+            and not self._is_copy(HEAD, self._places["tokens.embedding"].key)
+        ):
+            raise InputError(f"{self._model}: {HEAD} is not the embedding. Set tie_word_embeddings to false.")
         if strangers := self._tensors.keys() - {HEAD, *wanted}:
             raise InputError(f"{self._model} has the tensor {min(strangers)}, which jaxhp's model has no place for.")
 
+    def _is_copy(self, key: str, of: str) -> bool:
+        one, other = self._slice(key), self._slice(of)
+        rows = one.get_shape()[0]
+        runs = (slice(first, min(first + _COMPARED_ROWS, rows)) for first in range(0, rows, _COMPARED_ROWS))
+        return one.get_shape() == other.get_shape() and all(np.array_equal(one[run], other[run]) for run in runs)
 
-def weight_files(model: str) -> list[Path]:
+
+def has_weights(model: str) -> bool:
+    return any(find_file(model, name) for name in (_SINGLE, _INDEX))
+
+
+def weight_paths(model: str) -> list[Path]:
     if single := find_file(model, _SINGLE):
         return [single]
     index = find_file(model, _INDEX)
@@ -123,6 +144,18 @@ def weight_files(model: str) -> list[Path]:
     if missing := [name for name, path in found.items() if not path]:
         raise InputError(f"{model} lacks {missing[0]}, which its {_INDEX} lists. Fetch it again.")
     return [path for path in found.values() if path]
+
+
+def fingerprint(model: str) -> int:
+    """Of a model's weights: of 4 KiB from each MiB, where they are large."""
+    digest = 0
+    for path in weight_paths(model):
+        skipped = 2**20 if path.stat().st_size > 2**24 else 0
+        with path.open("rb") as file:
+            while piece := file.read(4096):
+                digest = zlib.crc32(piece, digest)
+                file.seek(skipped, os.SEEK_CUR)
+    return digest
 
 
 def write_weights(

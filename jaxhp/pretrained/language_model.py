@@ -12,36 +12,34 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxhp.config.architecture import resolve_architecture
 from jaxhp.config.flat import Flat, build
 from jaxhp.config.layout import MeshShape, parse_mesh
-from jaxhp.config.origin import LONGEST_CONTEXT
+from jaxhp.config.origin import room_for_conversations
 from jaxhp.config.recipe import resolve
 from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.defaults import data_defaults
 from jaxhp.data.sources import open_windows
-from jaxhp.data.tokenizer import Tokenizer
 from jaxhp.errors import InputError
 from jaxhp.files.paths import local_folder
-from jaxhp.layers.dense import is_adapter
 from jaxhp.layers.parameters import bind, parameters
-from jaxhp.model.generate import Sampling, generate
+from jaxhp.model.generate import generate
 from jaxhp.model.gpt import GPT
 from jaxhp.model.task import gpt_program
 from jaxhp.parallel.reshard import Read, read_stored
 from jaxhp.pretrained.completion import Completion
 from jaxhp.pretrained.export import Export
-from jaxhp.pretrained.hf_weights import Types
+from jaxhp.pretrained.generation import sampling_of, tokens_of
 from jaxhp.pretrained.model_source import ModelSource, find_model
 from jaxhp.pretrained.provenance import stop_tokens
+from jaxhp.pretrained.starting import weights_for
 from jaxhp.pretrained.weights import ModelWeights, types_of
 from jaxhp.runtime.devices import device_memory, find_devices, make_mesh
 from jaxhp.runtime.host import settings_restored
 from jaxhp.step.evaluate import evaluate
 from jaxhp.step.program import Program
-from jaxhp.storage.manifest import unless_damaged
-from jaxhp.terminal import warn
 
 EVALUATION_TOKENS = 1024  # in a microbatch
 MAX_TOKENS = 2**20  # that one call of `sample` may ask for
@@ -59,7 +57,8 @@ def load(model: str | os.PathLike, *, tokenizer: str | None = None, platform: st
     """Opens a trained model, to evaluate, sample from or export. Its weights are read when they are first needed.
 
     Args:
-      model: a run directory, one of its `checkpoints/STEP`, a Hugging Face name or a folder in that format.
+      model: a run directory, one of its `checkpoints/STEP`, or a Hugging Face model or peft adapter, by its folder
+        or its name. `name@revision` is that branch, tag or commit.
       tokenizer: for a model that carries none: `bytes`, a Hugging Face name, a folder or a `tokenizer.json`.
       platform: `auto`, `cpu`, `gpu` or `tpu`.
 
@@ -79,7 +78,7 @@ def load(model: str | os.PathLike, *, tokenizer: str | None = None, platform: st
     source.release()  # a model that is merely open must not stop its run from pruning
     if source.manifest:
         source.manifest.require_model_code((), source.name)
-    return LanguageModel(source, source.tokenizer(tokenizer), platform)
+    return LanguageModel(source, tokenizer, platform)
 
 
 class LanguageModel:
@@ -90,12 +89,13 @@ class LanguageModel:
       tokenizer: its tokenizer, or None if it has none.
     """
 
-    def __init__(self, source: ModelSource, tokenizer: Tokenizer | None, platform: str) -> None:
+    def __init__(self, source: ModelSource, named: str | None, platform: str) -> None:
+        tokenizer = source.tokenizer(named)
         self._source, self._platform, self.tokenizer = source, platform, tokenizer
         self._start = tokenizer.start if tokenizer and source.expects_start else ()
         self.architecture = resolve_architecture(build(source.settings).model, None)
         # A model's own tokenizer may have tokens past its embedding, as Gemma 3's has one for images.
-        if tokenizer and tokenizer.vocab > self.architecture.vocab and tokenizer.name != source.name:
+        if tokenizer and tokenizer.vocab > self.architecture.vocab and named:
             raise InputError(
                 f"the tokenizer has {tokenizer.vocab} tokens, but the model has {self.architecture.vocab}. "
                 "Name the one that it was trained with."
@@ -128,8 +128,8 @@ class LanguageModel:
 
         Args:
           data: files, folders or globs of text, conversations or tokens, as `data.train` takes them.
-          context: the tokens in a window. The default is the model's own, but for conversations 2,048 at most,
-            unless the model is a run's.
+          context: the tokens in a window. The default is the model's own. For conversations it is 2,048, within
+            the model's limit, or a run's own if that is longer.
           mesh: the devices' layout, as for `train`. The default puts every device on `data`.
           compute: `float32`, `float16` or `bfloat16`.
           **data_settings: the `data.` settings without their prefix, such as `dtype` and `field`. A run's own
@@ -150,17 +150,14 @@ class LanguageModel:
         given |= {f"data.{key}": value for key, value in data_settings.items()}
         carried = ("data.separate_documents", "data.template_date")
         given = {key: value for key, value in self._source.settings.items() if key in carried} | given
-        expects_start = bool(self._source.settings.get("data.start_token"))
+        expects_start = bool(self._source.settings.get("data.start_token", not self._source.manifest))
         chosen = data_defaults(build(given).data, self.tokenizer, expects_start)
         if "data.separate_documents" in chosen:  # the data has conversations
-            if context is None and not self._source.manifest:
-                chosen["model.context"] = min(self.architecture.context, LONGEST_CONTEXT)
-        elif self._start and not self._source.manifest and "start_token" not in data_settings:
-            warn("the model expects a start token before each document. To evaluate it so, add --start-token.")
+            chosen |= {"model.context": room_for_conversations(self._source.settings)} if context is None else {}
         program = self._program(given | chosen)
         shape = program.recipe.architecture
         windows = open_windows(program.recipe.config.data, self.tokenizer, shape.context, shape.vocab)
-        with self._reading() as read:
+        with self._reading(program) as read:
             params = read_stored(read, program.partition, program.mesh)
         means, tokens = evaluate(program, params, {}, windows)
         if not tokens:
@@ -171,17 +168,22 @@ class LanguageModel:
     def sample(
         self,
         prompt: str = "",
-        tokens: int = 100,
+        tokens: int | None = None,
         *,
-        temperature: float = 1,
-        top_k: int = 0,
-        top_p: float = 1,
-        seed: int = 0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
         chat: bool = False,
         system: str | None = None,
         mesh: str | None = None,
     ) -> str:
         """Continues `prompt` until it has `tokens` more tokens, or the model gives one of its stop tokens.
+
+        What is left out comes from the model's generation_config.json. Without one it draws 100 tokens from the whole
+        vocabulary, at temperature 1.
 
         Args:
           prompt: the text to continue. If it is empty, the model starts a new document.
@@ -189,6 +191,8 @@ class LanguageModel:
           temperature: divides the logits. 0 always takes the likeliest token.
           top_k: draws only from this many of the likeliest tokens. 0 is no limit.
           top_p: draws only from the fewest tokens whose probabilities add up to this.
+          min_p: draws only from tokens that are at least this share as likely as the likeliest.
+          repetition_penalty: makes each token that has come before less likely, as in transformers. 1 is none.
           seed: the same seed gives the same text.
           chat: the prompt is a user's turn, which the model's chat template renders.
           system: with `chat`, a system turn to put before it.
@@ -205,14 +209,15 @@ class LanguageModel:
           >>> jaxhp.load("runs/first").sample("Once", tokens=20, temperature=0.8).startswith("Once")
           True
         """
-        sampling: Any = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        sampling: Any = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        sampling |= {"repetition_penalty": repetition_penalty, "seed": seed}
         return "".join(self.stream(prompt, tokens, chat=chat, system=system, mesh=mesh, **sampling))
 
     @settings_restored()
     def stream(
         self,
         prompt: str = "",
-        tokens: int = 100,
+        tokens: int | None = None,
         *,
         chat: bool = False,
         system: str | None = None,
@@ -223,7 +228,7 @@ class LanguageModel:
 
         Args:
           prompt, tokens, chat, system, mesh: as for `sample`.
-          **sampling: its `temperature`, `top_k`, `top_p` and `seed`.
+          **sampling: its other arguments.
 
         Returns:
           An iterable of pieces of text. Once it has ended, its `reason` is `stop` if the model gave its `stop_token`,
@@ -236,7 +241,8 @@ class LanguageModel:
           >>> completion = jaxhp.load("runs/first").stream("Once", tokens=20)
           >>> text, why = "".join(completion), completion.reason
         """
-        rules, tokenizer = Sampling(**sampling), self.tokenizer
+        rules, tokenizer = sampling_of(self._source.provenance, sampling, self._source.name), self.tokenizer
+        tokens = tokens_of(self._source.provenance) if tokens is None else tokens
         if not tokenizer:
             raise InputError(f"{self._source.name} has no tokenizer. Name one with --tokenizer.")
         _check_request(prompt, tokens, chat, system)
@@ -286,28 +292,27 @@ class LanguageModel:
             raise InputError(f"dtype is {dtype!r}, but must be float32, bfloat16 or float16.")
         out, lora = local_folder(out, "out"), build(self._source.settings).lora
         if adapter and not lora.rank:
-            raise InputError(f"{self._source.name} has no adapters: it was not trained with --lora.rank.")
-        export = Export(self.architecture, self._source.provenance, self.tokenizer, bool(self._start), jnp.dtype(dtype))
-        device = jax.NamedSharding(make_mesh(MeshShape(), find_devices(self._platform, MeshShape())), jax.P())
+            raise InputError(f"{self._source.name} is no run with --lora.rank, so it has no adapters to export.")
+        provenance, compute = self._source.provenance, self._source.settings.get("precision.compute")
+        export = Export(self.architecture, provenance, self.tokenizer, bool(self._start), compute, jnp.dtype(dtype))
+        mesh, types = make_mesh(MeshShape(), find_devices(self._platform, MeshShape())), types_of(self.architecture)
 
-        def on_host(read: Read, types: Types, names: Collection[str]) -> dict[str, np.ndarray]:
-            arrays = read({name: types[name].update(sharding=device) for name in names})
+        def on_host(read: Read, names: Collection[str]) -> dict[str, np.ndarray]:
+            arrays = read({name: types[name].update(sharding=jax.NamedSharding(mesh, jax.P())) for name in names})
             return {name: np.asarray(array, np.float32) for name, array in arrays.items()}
 
         if adapter:
-            with self._files() as weights, unless_damaged(self._source.path):
-                stored = weights.stored
-                factors = on_host(stored.read, stored.types, list(filter(is_adapter, stored.types)))
-            export.write_adapter(out, lora, factors)
+            with self._files() as weights:
+                export.write_adapter(out, lora, weights.adapters(mesh), partial(on_host, weights.read))
         else:
             with self._reading() as read:
-                export.write_model(out, partial(on_host, read, types_of(self.architecture)))
+                export.write_model(out, partial(on_host, read))
         return out
 
     def _module_on(self, mesh: str) -> GPT:
         program = self._program({"mesh": mesh, "precision.compute": "float32"})
         with self._reading() as read:
-            return bind(GPT(self.architecture), read(program.resharder.logical))
+            return bind(GPT(self.architecture), optax.tree.cast(read(program.resharder.logical), jnp.float32))
 
     def _mesh_that_fits(self) -> str | None:
         """None if one device will do."""
@@ -316,19 +321,19 @@ class LanguageModel:
         return "fsdp=-1" if capacity and size > WEIGHTS_SHARE * capacity else None
 
     @contextmanager
-    def _files(self) -> Iterator[ModelWeights]:
+    def _files(self, program: Program | None = None) -> Iterator[ModelWeights]:
         """Keeps a checkpoint from being pruned meanwhile."""
         self._source = self._source.reopened()
         try:
-            yield ModelWeights(self._source)
+            yield weights_for(self._source, program) if program else ModelWeights(self._source)
         finally:
             self._source.release()
 
     @contextmanager
-    def _reading(self) -> Iterator[Read]:
+    def _reading(self, program: Program | None = None) -> Iterator[Read]:
         """The weights that `module` holds, if it exists. Or else the files', so that no device need hold them all."""
         if "module" not in vars(self):
-            with self._files() as files:
+            with self._files(program) as files:
                 yield files.read
             return
         expected, weights = types_of(self.architecture), parameters(self.module)

@@ -1,18 +1,20 @@
-"""A MODEL argument: a run directory, one of its checkpoints, a Hugging Face name or a folder in that format."""
+"""A MODEL argument: a run directory, one of its checkpoints, a Hugging Face model or a peft adapter."""
 
 import json
 import os
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import TYPE_CHECKING, BinaryIO, cast
 
+from jaxhp.config.families import FAMILIES
 from jaxhp.config.flat import Flat, build, given
 from jaxhp.config.resume import with_older
 from jaxhp.data.tokenizer import Tokenizer, load_saved, load_tokenizer
 from jaxhp.data.tokenizer_files import has_tokenizer
 from jaxhp.errors import InputError, RunError
-from jaxhp.files.hub import find_file, read_json, read_optional
+from jaxhp.files.hub import find_file, is_folder, pinned, read_json, read_optional
 from jaxhp.files.paths import as_path
 from jaxhp.files.remote import AnyPath, RemotePath, is_url
 from jaxhp.pretrained.hf_config import settings_from, text_part
@@ -24,6 +26,11 @@ from jaxhp.storage.manifest import Manifest, read_manifest, unless_damaged
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.terminal import warn
 
+if TYPE_CHECKING:  # it loads JAX's compiler, which a refusal of bad input should not wait for
+    from jaxhp.pretrained.adapter import Adapter, Rows
+
+CONFIGS = "config.json", "adapter_config.json"
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -33,6 +40,11 @@ class ModelSource:
     provenance: Provenance
     run: str | None = None  # the run directory, if that was named and this is its newest checkpoint
     held: BinaryIO | None = None  # while it is open, the run does not prune the checkpoint
+    files: str = ""  # of a Hugging Face model or an adapter: its folder, or its name at one commit
+    adapter: "Adapter | None" = None
+    base: "ModelSource | None" = None  # what the `adapter` goes on
+    rows: "tuple[Mapping[str, Rows], ...]" = ()  # by table: rows that take other values, one change after another
+    keeps_adapters: bool = False  # a new run goes on training them, so they are not merged
 
     @property
     def path(self) -> AnyPath:
@@ -63,18 +75,16 @@ class ModelSource:
         return newest
 
     def fingerprint(self) -> int:
-        """Of a checkpoint's checksums, or of 4 KiB from each MiB of a Hugging Face model's weights."""
+        """Of its weights."""
         if self.manifest:
             return zlib.crc32(json.dumps(self.manifest.checksums, sort_keys=True).encode())
-        from jaxhp.pretrained.hf_weights import weight_files
+        from jaxhp.pretrained.hf_weights import fingerprint
 
-        digest = 0
-        for path in weight_files(self.name):
-            with path.open("rb") as file:
-                while piece := file.read(4096):
-                    digest = zlib.crc32(piece, digest)
-                    file.seek(2**20 if path.stat().st_size > 2**24 else 0, os.SEEK_CUR)
-        return digest
+        return (
+            self.base.fingerprint() ^ self.adapter.fingerprint
+            if self.base and self.adapter
+            else fingerprint(self.files)
+        )
 
     def tokenizer(self, named: str | None) -> Tokenizer | None:
         """The model's own, or a `named` one. That may have added tokens and another chat template, and no more."""
@@ -83,17 +93,19 @@ class ModelSource:
             return own or other
         if other and other.identity != own.identity and (other.matches(own.identity) or own.matches(other.identity)):
             return own  # the same files, read in the other way
-        if other and other.identity == own.identity:
-            return other if other.chat_templates else own  # a template comes with the special tokens that it names
-        if other and other.extends(own):
-            return other if other.chat_templates else other.with_chat_template_of(own)
+        if other and other.identity == own.identity and not other.chat_templates:
+            return own  # a template comes with the special tokens that it names
+        if other and (other.identity == own.identity or other.extends(own)):
+            return other.completed_by(own)
         raise InputError(
             f"the tokenizer is {named}, but {self.name} has another. Leave it out, or name one that only adds tokens."
         )
 
     def _own_tokenizer(self) -> Tokenizer | None:
+        if not self.manifest and has_tokenizer(self.files):
+            return load_tokenizer(self.files).named(self.name)  # type: ignore[union-attr]
         if not self.manifest:
-            return load_tokenizer(self.name) if has_tokenizer(self.name) else None
+            return self.base._own_tokenizer() if self.base else None
         if self.manifest.tokenizer is None:
             return None
         # The checkpoint may be a link out of its run, or a link into it.
@@ -111,26 +123,71 @@ class ModelSource:
 def find_model(name: str | os.PathLike) -> ModelSource:
     """Reads the model's settings, and none of its weights. A checkpoint is held until `release`."""
     name = os.fspath(name)
-    run = open_run(name) if os.path.isdir(os.path.expanduser(name)) or is_url(name) else None
-    if run and (is_url(name) or not (run.path / "config.json").exists()):
+    run = open_run(name) if is_folder(name) or is_url(name) else None
+    if run and (is_url(name) or run.steps() or not any(find_file(name, config) for config in CONFIGS)):
         return _newest_checkpoint(run) if run.checkpoints.is_dir() else _checkpoint(run.path)
-    config = find_file(name, "config.json")
+    name = str(run.path) if run else name
+    files = pinned(name, *CONFIGS)
+    return _adapter(name, files) if find_file(files, CONFIGS[1]) else _whole_model(name, files)
+
+
+def holds_model(folder: str) -> bool:
+    """Another config.json, such as a sweep's, is no model's."""
+    if not is_folder(folder):
+        return False
+    config, adapter = (find_file(folder, name) for name in CONFIGS)
+    return bool(adapter or (config and b'"model_type"' in config.read_bytes()))
+
+
+def _whole_model(name: str, files: str) -> ModelSource:
+    config = find_file(files, "config.json")
     if not config:
         raise InputError(f"{name} has no config.json, so it is no model that jaxhp can load.")
-    name, described = str(run.path) if run else name, read_json(config)
+    described = read_json(config)
     found = settings_from(described, name)
     try:
         settings = given(build(found))
     except InputError as error:
         raise InputError(f"{config}: {error}") from None
     provenance = Provenance(config=text_part(described))
-    if provenance["config"] == described:
-        provenance["name"] = name
-    else:  # an adapter will fit the export of this part, and not the whole model
+    if provenance["config"] != described:  # an adapter will fit the export of this part, and not the whole model
         warn(f"{name} also reads images. Only its language model is loaded, and an export holds only that.")
-    if generation := read_optional(name, "generation_config.json"):
+    elif is_folder(files):
+        provenance["name"] = os.path.abspath(os.path.expanduser(name))
+    else:
+        provenance["name"], provenance["revision"] = files.split("@")
+    if generation := read_optional(files, "generation_config.json"):
         provenance["generation"] = generation
-    return ModelSource(name, settings, None, provenance)
+    return ModelSource(name, settings, None, provenance, files=files)
+
+
+def _adapter(name: str, files: str) -> ModelSource:
+    """As in transformers, a folder that holds a whole model beside the adapter is its own base."""
+    from jaxhp.pretrained.adapter import TABLES, base_of, read_adapter
+    from jaxhp.pretrained.hf_weights import has_weights
+    from jaxhp.pretrained.weights import types_for
+
+    config = read_optional(files, CONFIGS[1])
+    is_own_base = is_folder(files) and find_file(files, "config.json") and has_weights(files)
+    base_name = base_of(name, config | {"base_model_name_or_path": files, "revision": None} if is_own_base else config)
+    try:
+        base = _whole_model(base_name, pinned(base_name, "config.json"))
+    except InputError as error:
+        raise InputError(f"{name} is an adapter, whose base model cannot be loaded: {error}") from None
+    shapes = {name: one.shape for name, one in types_for(base.settings).items()}
+    adapter = read_adapter(files, config, FAMILIES[base.settings["model.family"]], shapes)
+    if adapter.base_fingerprint not in (None, str(base.fingerprint())):
+        raise InputError(f"{name} is an adapter for other weights than {base.name} has now. Put those back.")
+
+    sizes = [len(adapter.replaced[table]) for table in TABLES if table in adapter.replaced]
+    sizes = sizes or [base.settings["model.vocab"], *(max(rows.tokens) + 1 for rows in adapter.rows.values())]
+    settings, provenance = base.settings | {"model.vocab": max(sizes)}, base.provenance.copy()
+    if adapter.unties:
+        settings["model.tie_embeddings"] = False
+        provenance["config"] = provenance["config"] | {"tie_word_embeddings": False}
+    if generation := read_optional(files, "generation_config.json"):
+        provenance["generation"] = generation
+    return ModelSource(name, settings, None, provenance, files=files, adapter=adapter, base=base, rows=(adapter.rows,))
 
 
 def _newest_checkpoint(run: RunDirectory) -> ModelSource:

@@ -10,9 +10,22 @@ class Provenance(TypedDict, total=False):
     """A checkpoint's manifest holds it."""
 
     name: str  # of that model, while the weights that do not train are still its own
+    revision: str  # the commit that a Hugging Face name stood for
+    fingerprint: int  # of a folder's weights
     config: JsonObject  # its config.json
     generation: JsonObject  # its generation_config.json
     parent: Parent
+
+
+def half_dtype(config: JsonObject) -> str | None:
+    """The half precision that a model was saved or trained in. jaxhp's wider exports record it."""
+    dtypes = (config.get(key) for key in ("dtype", "torch_dtype", "original_dtype"))
+    return min((dtype for dtype in dtypes if dtype in ("bfloat16", "float16")), default=None)
+
+
+def began_in_half(provenance: Provenance) -> bool:
+    """Whether its weights may lie just beside values of a half dtype, to which a cast would take them back."""
+    return bool(half_dtype(provenance.get("config", {})))
 
 
 def stop_tokens(provenance: Provenance) -> list[int]:

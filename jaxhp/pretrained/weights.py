@@ -6,100 +6,141 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxhp.config.architecture import Architecture, resolve_architecture
 from jaxhp.config.families import FAMILIES
-from jaxhp.config.flat import build
+from jaxhp.config.flat import Flat, build
 from jaxhp.errors import InputError
 from jaxhp.layers.dense import is_adapter
 from jaxhp.layers.parameters import declarations
 from jaxhp.model.gpt import GPT
-from jaxhp.parallel.reshard import read_stored
+from jaxhp.model.vocabulary import ROWS_SCALE
+from jaxhp.parallel.reshard import from_host
 from jaxhp.parallel.weights import Arrays
+from jaxhp.pretrained.adapter import HEAD, TABLES, TOKENS, Adapter
 from jaxhp.pretrained.hf_weights import Types, WeightFiles
 from jaxhp.pretrained.model_source import ModelSource
 from jaxhp.runtime import cluster
-from jaxhp.step.program import Program
-from jaxhp.storage.checkpoints import require_same_constants
+from jaxhp.spmd.noise import rounded_at_random, seed_of
 from jaxhp.storage.manifest import unless_damaged
 from jaxhp.storage.saved_weights import SavedWeights
-
-_TABLES = ("tokens.embedding", "head.embedding")
 
 
 def types_of(arch: Architecture) -> dict[str, jax.ShapeDtypeStruct]:
     return {name: jax.ShapeDtypeStruct(one.shape, jnp.float32) for name, one in declarations(GPT(arch)).items()}
 
 
+def types_for(settings: Flat) -> dict[str, jax.ShapeDtypeStruct]:
+    return types_of(resolve_architecture(build(settings).model, None))
+
+
+def _weight_files(model: ModelSource) -> WeightFiles:
+    return WeightFiles(model.files, FAMILIES[model.settings["model.family"]], types_for(model.settings))
+
+
+class AdaptedFiles:
+    """A base model's weights with a peft adapter's tensors among them, as a LoRA run holds its own."""
+
+    def __init__(self, base: WeightFiles, adapter: Adapter) -> None:
+        self._base, self._held = base, adapter.replaced | adapter.factors
+        self.types = {**base.types, **({HEAD: base.types[TOKENS]} if adapter.unties else {})}
+        self.types |= {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in self._held.items()}
+
+    def read(self, like: Types) -> Arrays:
+        found = from_host({name: self._held[name] for name in like if name in self._held}, like)
+        for name in like.keys() - found.keys():
+            in_base = name if name in self._base.types else TOKENS
+            found[name] = self._base.read({in_base: like[name]})[in_base]
+        return found
+
+
 class ModelWeights:
-    """A model's weights by name. Its adapters are merged into their kernels, and its vocabulary grows if asked to.
+    """A model's weights by name. Its adapters are merged into them, and its vocabulary grows if asked to.
+
+    Args:
+      computed_in: the dtype in which each weight will be used. One that has an adapter is rounded to it at random, as
+        a cast would take most of its values back to those of the base.
 
     Attributes:
       stored: reads the arrays as the files have them.
+      lora_scale: what the product of an adapter's factors is multiplied by.
     """
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, computed_in: Mapping[str, np.dtype] | None = None) -> None:
         config = build(source.settings)
-        self._name, self._lora_scale, self._is_gpt = source.name, config.lora.scale, "model.family" in source.settings
-        types = types_of(resolve_architecture(config.model, None)) if self._is_gpt else {}
-        self.stored: WeightFiles | SavedWeights
+        self._source, self._is_gpt, self._computed_in = source, "model.family" in source.settings, computed_in or {}
+        self._lora_tokens, self.lora_scale = config.lora.tokens, 1.0 if source.adapter else config.lora.scale
+        self.stored: WeightFiles | AdaptedFiles | SavedWeights
         if source.manifest:
-            self.stored = SavedWeights(source.path, source.manifest, types)
+            self.stored = SavedWeights(source.path, source.manifest, types_for(source.settings) if self._is_gpt else {})
+        elif source.base and source.adapter:
+            self.stored = AdaptedFiles(_weight_files(source.base), source.adapter)
         else:
-            self.stored = WeightFiles(source.name, FAMILIES[config.model.family], types)
+            self.stored = _weight_files(source)
 
     def require_like(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """A model that is given in code can differ from the saved one, whatever the settings say."""
-        theirs = {name: one.shape for name, one in self.stored.types.items() if not (self._is_gpt and is_adapter(name))}
+        theirs = {name: one.shape for name, one in self.stored.types.items()}
         for name in {**shapes, **theirs}:
-            if shapes.get(name) != theirs.get(name) and not (self._is_gpt and name in _TABLES):
+            if shapes.get(name) != theirs.get(name) and not (self._is_gpt and (name in TABLES or is_adapter(name))):
                 raise InputError(
                     f"the model is not the one that was saved: for {name} it has {shapes.get(name, 'nothing')}, where "
-                    f"{self._name} has {theirs.get(name, 'nothing')}. Pass that one, or start a new run."
+                    f"{self._source.name} has {theirs.get(name, 'nothing')}. Pass that one, or start a new run."
                 )
 
     def read(self, like: Types) -> Arrays:
-        """With the shapes, dtypes and shardings of `like`."""
-        wanted = {}
+        """With the shapes and shardings of `like`. Each keeps the dtype of its file, or is float32 if it changes."""
+        wanted: dict[str, jax.ShapeDtypeStruct] = {}
+        changed = {}
         for name, one in like.items():
-            stored, sharding = self.stored.types[name], one.sharding
+            stored, sharding, adapters = self.stored.types[name], one.sharding, self._adapters(name)
             if stored.shape != one.shape:  # the mesh need not divide the old number of rows
                 sharding = NamedSharding(sharding.mesh, jax.P(None, *sharding.spec[1:]))
-            wanted[name] = one.update(shape=stored.shape, sharding=sharding)
-            for factor in self._factors(name):
-                wanted[factor] = self.stored.types[factor].update(sharding=NamedSharding(sharding.mesh, jax.P()))
-        with unless_damaged(Path(self._name)):
-            found = self.stored.read(wanted)
-        if {name: (a.shape, a.dtype) for name, a in found.items()} == {n: (a.shape, a.dtype) for n, a in like.items()}:
-            return found
-        shardings = {name: one.sharding for name, one in like.items()}
-        return cluster.call(jax.jit(partial(self._finished, like), out_shardings=shardings), found)
+            wanted |= {name: stored.update(sharding=sharding)} | self._whole(adapters, sharding.mesh)
+            if adapters or stored.shape != one.shape or any(name in rows for rows in self._source.rows):
+                changed[name] = one
+        found = self._read_stored(wanted)
+        if changed:
+            inputs = {part: found[part] for name in changed for part in (name, *self._adapters(name))}
+            shardings = {name: one.sharding for name, one in changed.items()}
+            found |= cluster.call(jax.jit(partial(self._changed, changed), out_shardings=shardings), inputs)
+        return {name: found[name] for name in like}
 
-    def _factors(self, name: str) -> list[str]:
-        """The two of the kernel's adapter, or none."""
+    def adapters(self, mesh: Mesh | AbstractMesh) -> dict[str, np.ndarray]:
+        """The factors of its adapters, on the host."""
+        names = [name for name in self.stored.types if name.endswith((".lora_a", ".lora_b"))]
+        return {name: np.asarray(a, np.float32) for name, a in self._read_stored(self._whole(names, mesh)).items()}
+
+    def _whole(self, names: list[str], mesh: Mesh | AbstractMesh) -> dict[str, jax.ShapeDtypeStruct]:
+        return {name: self.stored.types[name].update(sharding=NamedSharding(mesh, jax.P())) for name in names}
+
+    def _read_stored(self, like: Types) -> Arrays:
+        with unless_damaged(Path(self._source.name)):
+            return self.stored.read(like)
+
+    def _adapters(self, name: str) -> list[str]:
+        """The stored arrays that are to be merged into this one."""
         layer, _, kind = name.rpartition(".")
-        has_adapter = self._is_gpt and kind == "kernel" and f"{layer}.lora_a" in self.stored.types
-        return [f"{layer}.lora_a", f"{layer}.lora_b"] if has_adapter else []
+        parts = ["lora_rows"] if self._source.keeps_adapters else ["lora_rows", "lora_a", "lora_b"]
+        merged = [f"{layer}.{part}" for part in parts if self._is_gpt and kind in ("kernel", "embedding")]
+        return [part for part in merged if part in self.stored.types]
 
-    def _finished(self, like: Types, found: Arrays) -> Arrays:
-        finished = {}
+    def _changed(self, like: Types, found: Arrays) -> Arrays:
+        changed = {}
         for name, one in like.items():
             array = found[name].astype(jnp.float32)
-            if factors := [found[factor].astype(jnp.float32) for factor in self._factors(name)]:
-                array += self._lora_scale * jnp.matmul(*factors, precision="highest")
-            if array.shape != one.shape:  # a new token starts as the mean of the old ones (Hewitt, 2021)
+            adapters = {part.rpartition(".")[2]: found[part].astype(jnp.float32) for part in self._adapters(name)}
+            if "lora_a" in adapters:
+                array += self.lora_scale * jnp.matmul(adapters["lora_a"], adapters["lora_b"], precision="highest")
+            if "lora_rows" in adapters:
+                array = array.at[np.array(self._lora_tokens)].add(ROWS_SCALE * adapters["lora_rows"])
+            if array.shape != one.shape:  # a row that no token has yet
                 array = jnp.concatenate([array, jnp.tile(array.mean(0, keepdims=True), (one.shape[0] - len(array), 1))])
-            finished[name] = array.astype(one.dtype)
-        return finished
-
-
-def load_weights(source: ModelSource, program: Program) -> tuple[Arrays, Arrays]:
-    """The trained and the frozen parameters, in stored form on the program's mesh. New adapters are left out."""
-    weights, declared = ModelWeights(source), program.task.partition.declared
-    shapes = {name: one.shape for name, one in declared.items() if not (program.recipe.gpt and is_adapter(name))}
-    weights.require_like(shapes)
-    if source.manifest:
-        require_same_constants(program.task, source.path, source.manifest)
-    trained, frozen = (part.only(shapes) for part in (program.partition, program.frozen))
-    return read_stored(weights.read, trained, program.mesh), read_stored(weights.read, frozen, program.mesh)
+            for tokens, values in (rows[name] for rows in self._source.rows if name in rows):
+                array = array.at[np.array(tokens)].set(values)
+            if "lora_a" in adapters and name in self._computed_in:
+                array = rounded_at_random(array, self._computed_in[name], seed_of(name)).astype(jnp.float32)
+            changed[name] = array
+        return changed

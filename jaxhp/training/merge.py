@@ -16,7 +16,7 @@ from jaxhp.config.settings import Config
 from jaxhp.data.inputs import FileId, file_id, find_inputs
 from jaxhp.errors import InputError
 from jaxhp.files.paths import absolute
-from jaxhp.pretrained.model_source import ModelSource, find_model
+from jaxhp.pretrained.model_source import ModelSource, find_model, holds_model
 from jaxhp.runtime.devices import device_memory
 from jaxhp.storage.bucket_run import open_run
 from jaxhp.storage.manifest import Manifest
@@ -38,6 +38,10 @@ class MergedSettings:
     def with_defaults(self, chosen: Flat) -> "MergedSettings":
         """With more settings that the user did not give."""
         return replace(self, config=build(given_in(self.config) | chosen), inherited=self.inherited | chosen)
+
+    def is_free(self, key: str) -> bool:
+        """Whether a new run may choose this setting: the user did not give it, and an earlier attempt stored none."""
+        return key not in self.stored and (key in self.inherited or key not in given_in(self.config))
 
     def recipe(self, mesh: MeshShape, device: jax.Device | Chip, vocab: int | None) -> Recipe:
         """For a mesh of devices like this process's own `device`, or of chips that are only planned for."""
@@ -74,7 +78,11 @@ def merge_settings(given: Flat, own: frozenset[str] = frozenset(), stored: Flat 
     given = _with_absolute_paths(given)
     if given.get("init") and given.get("fork"):
         raise InputError("init and fork are both given. Keep fork for the optimizer's state too, or init for none.")
+    if given.keys() >= {"steps", "epochs"}:
+        raise InputError("steps and epochs are both given. Keep one.")
     directory = open_run(given["out"]) if given.get("out") else None
+    if directory and holds_model(str(directory.path)) and not directory.steps():
+        raise InputError(f"out is {directory.path}, which holds a model. Choose a folder of the run's own.")
     manifest = directory.newest_manifest() if directory else None
     if manifest:
         _require_same_parts(manifest, own)

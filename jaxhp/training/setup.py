@@ -1,6 +1,7 @@
 """From settings to a checked job. Refusals of bad input come from here, before anything compiles."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import jax
@@ -10,21 +11,24 @@ from jax.sharding import Mesh
 from jaxhp.config.exact import refuse_other_bits
 from jaxhp.config.flat import Flat
 from jaxhp.config.layout import parse_mesh
-from jaxhp.config.recipe import Recipe
+from jaxhp.config.origin import room_for_conversations
+from jaxhp.config.recipe import Recipe, resolve
 from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.corpus import Corpus
-from jaxhp.data.defaults import data_defaults
+from jaxhp.data.defaults import are_all_conversations, data_defaults
 from jaxhp.data.source import Batch
 from jaxhp.data.sources import choose_tokenizer, open_corpus
 from jaxhp.data.tokenizer import Tokenizer, load_saved
 from jaxhp.errors import InputError
+from jaxhp.files.hub import is_folder
 from jaxhp.pretrained.model_source import ModelSource
 from jaxhp.pretrained.provenance import Provenance, stop_tokens, stopping_at
 from jaxhp.runtime import cluster
 from jaxhp.runtime.devices import find_devices, make_mesh
 from jaxhp.storage.parent import parent_at
 from jaxhp.storage.run_directory import RunDirectory
-from jaxhp.terminal import say, warn
+from jaxhp.terminal import muted, say, warn
+from jaxhp.training import tuning
 from jaxhp.training.hardware import check_hardware
 from jaxhp.training.merge import MergedSettings, merge_settings
 from jaxhp.training.own import OwnParts
@@ -73,17 +77,34 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
     if own.data is None:
         merged = _with_data_defaults(merged, tokenizer)
     resumed = merged.directory.newest_manifest() if merged.directory else None
-    own_device = jax.local_devices(backend=devices[0].platform)[0]
-    recipe = merged.recipe(mesh_shape, own_device, tokenizer.vocab if tokenizer else None)
+    own_device, vocab = jax.local_devices(backend=devices[0].platform)[0], tokenizer.vocab if tokenizer else None
+
+    def drafted(merged: MergedSettings) -> Recipe:
+        """It checks the settings, and tries nothing on a device."""
+        return resolve(merged.config, mesh_shape, own_device.platform, vocab, merged.inherited, merged.own)
+
+    def corpus_of(merged: MergedSettings) -> Corpus:
+        draft = drafted(merged)
+        if own.data is not None:
+            return own.corpus(draft)
+        arch = draft.architecture
+        return open_corpus(draft.config.data, tokenizer, arch.context, arch.vocab, resumed.data if resumed else None)
+
+    is_tuning = bool(merged.source and config.init and "model" not in merged.own)
+    merged, corpus = _sized_for_data(merged, drafted, corpus_of) if is_tuning else (merged, corpus_of(merged))
+    if config.epochs:
+        merged = merged.with_defaults({"steps": tuning.steps_for(config.epochs, corpus, drafted(merged).layout.batch)})
+    mesh, idle = make_mesh(mesh_shape, devices), len(devices) - mesh_shape.devices
+    if is_tuning and (source := merged.source):
+        if merged.is_free("precision.keep_fp32"):
+            merged = merged.with_defaults(tuning.precision_for(drafted(merged), source))
+        chooses = bool(config.lora.rank) and merged.is_free("lora.tokens")
+        source, tokens = tuning.prepared(source, drafted(merged), tokenizer, corpus, mesh, chooses)
+        merged = replace(merged.with_defaults({"lora.tokens": tokens} if chooses else {}), source=source)
+    recipe = merged.recipe(mesh_shape, own_device, vocab)
     if resumed and stored is None:
         refuse_other_bits(resumed.settings, recipe.in_force(), recipe.platform)
-    if own.data is None:
-        context, vocab = recipe.architecture.context, recipe.architecture.vocab
-        corpus = open_corpus(recipe.config.data, tokenizer, context, vocab, resumed.data if resumed else None)
-    else:
-        corpus = own.corpus(recipe)
     check_hardware(recipe, own_device)
-    mesh, idle = make_mesh(mesh_shape, devices), len(devices) - mesh_shape.devices
     provenance = cast(Provenance, resumed.provenance) if resumed else _provenance(merged, corpus, tokenizer)
     if config.lora.rank and not (merged.source or resumed):
         warn("lora.rank is given without --init, so the adapters train on frozen random weights.")
@@ -102,6 +123,35 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
     )
 
 
+def _sized_for_data(
+    merged: MergedSettings, drafted: Callable[[MergedSettings], Recipe], corpus_of: Callable[[MergedSettings], Corpus]
+) -> tuple[MergedSettings, Corpus]:
+    """Unless `steps` is given, a fine-tune makes a few epochs, in steps that are small enough to be many."""
+    assert merged.source
+    free = {key for key in ("steps", "model.context", "optimizer.lr") if merged.is_free(key)}
+    free |= set() if tuning.gives_batch(merged.config.batch) else {"batch.size"}
+    if not merged.config.data.separate_documents or not are_all_conversations(merged.config.data):
+        free.discard("model.context")  # there it decides what a token can see
+    opened = merged
+    if "model.context" in free:
+        opened = merged.with_defaults({"model.context": room_for_conversations(merged.source.settings)})
+    corpus, draft = corpus_of(opened), drafted(opened)
+    if "steps" in free:
+        merged = merged.with_defaults(tuning.sizes_for(corpus, draft, free))
+    elif "model.context" in free:
+        context = max(merged.config.model.context, tuning.least_context(corpus, draft.architecture.context))
+        merged = merged.with_defaults({"model.context": context})
+    if merged.config.model.context != draft.architecture.context:
+        with muted(True):  # the same conversations, of which all has been said
+            corpus = corpus_of(merged)
+    if "steps" in free:
+        batch = drafted(merged).layout.batch
+        steps = tuning.steps_for(merged.config.epochs or tuning.usual_epochs(corpus, batch), corpus, batch)
+        rate = {"optimizer.lr": tuning.rate_for(merged.config.optimizer.lr, steps)} if "optimizer.lr" in free else {}
+        merged = merged.with_defaults({"steps": steps} | rate)
+    return merged, corpus
+
+
 def _with_room_for(tokenizer: Tokenizer | None, merged: MergedSettings) -> MergedSettings:
     """Under `init`, the embedding grows to hold a tokenizer's added tokens."""
     vocab = merged.inherited.get("model.vocab")
@@ -116,20 +166,22 @@ def _with_data_defaults(merged: MergedSettings, tokenizer: Tokenizer | None) -> 
     if merged.directory and merged.directory.steps():
         return merged
     expects_start = bool(merged.config.init and merged.source and merged.source.expects_start)
-    chosen = data_defaults(merged.config.data, tokenizer, expects_start)
-    if "attention" in merged.own and "data.separate_documents" in chosen:
-        warn("your own attention is not told where a conversation ends, so it can see the others in a window.")
-    return merged.with_defaults(chosen)
+    return merged.with_defaults(data_defaults(merged.config.data, tokenizer, expects_start))
 
 
 def _provenance(merged: MergedSettings, corpus: Corpus, tokenizer: Tokenizer | None) -> Provenance:
     """Of a new run."""
-    provenance = merged.source.provenance.copy() if merged.source else Provenance()
-    if merged.source and merged.source.manifest and merged.config.init:
-        provenance.pop("name", None)
+    source = merged.source
+    provenance = source.provenance.copy() if source else Provenance()
+    if source and source.manifest and merged.config.fork:
+        provenance["parent"] = parent_at(source.name, source.manifest)
+    elif source:
         provenance.pop("parent", None)
-    elif merged.source and merged.source.manifest:
-        provenance["parent"] = parent_at(merged.source.name, merged.source.manifest)
+        if (source.manifest or source.adapter) and not source.keeps_adapters:  # its base is no longer that model
+            for key in "name", "revision", "fingerprint":
+                provenance.pop(key, None)  # type: ignore[misc]
+        elif not source.manifest and is_folder((base := source.base or source).files):
+            provenance["fingerprint"] = base.fingerprint()
     if corpus.conversations and tokenizer:  # a base model's own stop token is not the one that ends a turn
         if not stop_tokens(provenance):
             provenance = stopping_at(provenance, tokenizer.eot)

@@ -9,7 +9,7 @@ from jaxhp.data.cursors import Cursor
 from jaxhp.data.examples import FINGERPRINTED
 from jaxhp.errors import RunError
 from jaxhp.files.remote import AnyPath
-from jaxhp.pretrained.weights import load_weights
+from jaxhp.pretrained.starting import load_weights
 from jaxhp.runtime import cluster
 from jaxhp.runtime.devices import device_name
 from jaxhp.step.program import Program
@@ -32,6 +32,7 @@ class Start:
     frozen: Frozen | None = None  # the frozen weights that the run has saved
     spikes: SpikeRecord | None = None
     changed_after: int = 0  # as in the manifest
+    padding: int = 0  # likewise
 
 
 def find_start(job: Job, program: Program, checkpointer: Checkpointer, steps: Sequence[int] | None = None) -> Start:
@@ -98,7 +99,7 @@ def _resume(path: AnyPath, manifest: Manifest, job: Job, checkpointer: Checkpoin
     state = _restore(path, manifest, job, checkpointer)
     start = Start(state, corpus, manifest.step, manifest.samples, manifest.skips, frozen=manifest.frozen)
     changed_after = manifest.step if computes_otherwise(manifest, job) else manifest.changed_after
-    return replace(start, spikes=manifest.spikes, changed_after=changed_after)
+    return replace(start, spikes=manifest.spikes, changed_after=changed_after, padding=manifest.padding)
 
 
 def computes_otherwise(manifest: Manifest, job: Job) -> bool:

@@ -4,7 +4,6 @@ from jaxhp.config import resume
 from jaxhp.config.flat import flag
 from jaxhp.config.recipe import Recipe
 from jaxhp.data.inputs import and_more
-from jaxhp.model.task import GPTTask
 from jaxhp.runtime import cluster
 from jaxhp.step.program import Program
 from jaxhp.step.task import Task
@@ -20,7 +19,7 @@ def announce(job: Job, program: Program) -> None:
     rows = {"mesh": _mesh(job), "model": described["model"], "batch": _batch(recipe), "dtypes": _dtypes(recipe, task)}
     rows |= described | {"data": _data(job)}
     if program.frozen.declared:
-        rows["trains"] = _trained(recipe, program)
+        rows["trains"] = _trained(job, program)
     if recipe.config.optimizer.kind == "muon":
         rows["muon"] = "for the blocks' matrices, with AdamW for the rest"
     if job.source:
@@ -33,14 +32,11 @@ def announce(job: Job, program: Program) -> None:
         for key, change in resume.changes(job.stored, recipe.in_force()).items():
             say(f"{'changed':<8}{key}: {change:.1000}")
 
-    pretrained = job.source and not job.source.manifest
-    if pretrained and isinstance(task, GPTTask) and (task.arch.family, task.logits.name) == ("gpt2", "bfloat16"):
-        warn("bfloat16 rounds a pretrained GPT-2's large logits coarsely. Add --precision.keep-fp32 Logits.")
     has_grown = (
         job.source and recipe.gpt and recipe.gpt.vocab > job.source.settings.get("model.vocab", recipe.gpt.vocab)
     )
-    if has_grown and "tokens.embedding" in program.frozen.declared:
-        warn("the embedding is frozen, so the added tokens do not learn: they stay at the mean of the others.")
+    if has_grown and not {"tokens.embedding", "tokens.lora_rows"} & program.partition.declared.keys():
+        warn("freeze covers the embedding, so the added tokens stay at the mean of the others.")
     schedule = recipe.schedule
     if recipe.config.steps > schedule.decay and schedule.kind != "constant":
         warn(
@@ -69,17 +65,21 @@ def _mesh(job: Job) -> str:
     return ", ".join([f"{axes or 'no parallelism'} on {devices}", *(text for text, on in options.items() if on)])
 
 
-def _trained(recipe: Recipe, program: Program) -> str:
-    rank = recipe.config.lora.rank
+def _trained(job: Job, program: Program) -> str:
+    rank = job.recipe.config.lora.rank
     share = program.partition.parameters / program.task.partition.parameters
     adapters = f" in adapters of rank {rank}" if rank else ""
-    return f"{program.partition.parameters:,} parameters{adapters} ({share:.2%}); the rest are frozen"
+    if job.source and job.source.keeps_adapters:
+        adapters += ", which go on from the model's own"
+    if (tokens := job.recipe.config.lora.tokens) and job.tokenizer:
+        adapters += f", and in the rows of {and_more([job.tokenizer.decode([token]) for token in tokens])}"
+    return f"{program.partition.parameters:,} parameters ({share:.2%}){adapters}; the rest are frozen"
 
 
 def _chosen_for_init(job: Job) -> str:
-    """The defaults that follow from the model, as the flags that would change them."""
+    """The defaults that follow from the model and the data, as the flags that would change them."""
     in_force = job.recipe.in_force()
-    keys = ("model.context", "precision.compute", "optimizer.lr", "data.start_token")
+    keys = ("steps", "batch.size", "model.context", "precision.compute", "optimizer.lr", "data.start_token")
     chosen = {key: in_force[key] for key in keys if key in job.inherited and key in in_force}
     return " ".join(flag(key) if value is True else f"{flag(key)} {value}" for key, value in chosen.items())
 
@@ -104,16 +104,17 @@ def _dtypes(recipe: Recipe, task: Task) -> str:
 
 def _data(job: Job) -> str:
     train, validation = len(job.corpus.train), len(job.corpus.validation or ())
+    epochs = f" ({job.recipe.config.steps * job.recipe.layout.batch / train:.3g} epochs in this run)"
     if job.own.data is not None:
-        return f"{counted(train, 'example')}, {validation:,} for validation"
+        return f"{counted(train, 'example')}{epochs}, {validation:,} for validation"
     names = job.recipe.config.data.train
     sources = and_more(names) if len(names) > _NAMES_SHOWN else ", ".join(names)
     parts = [f"{sources or 'the built-in corpus'}: {train:,} windows", f"{validation:,} for validation"]
     if 1 < len(weights := job.recipe.config.data.weights) <= _NAMES_SHOWN:
         parts.append(f"mixed {':'.join(f'{weight:g}' for weight in weights)}")
     if job.corpus.conversations:
-        epochs = job.recipe.config.steps * job.recipe.layout.batch / train
-        parts[0] += f" that hold {counted(job.corpus.conversations, 'conversation')} ({epochs:.3g} epochs in this run)"
+        parts[0] += f" that hold {counted(job.corpus.conversations, 'conversation')}"
+    parts[0] += epochs
     if job.recipe.architecture.separate_documents:
         parts.append("documents kept separate")
     return ", ".join(parts)

@@ -15,7 +15,8 @@ from jaxhp.errors import InputError
 from jaxhp.pretrained import hf_weights
 from jaxhp.pretrained.hf_config import config_for
 from jaxhp.pretrained.model_source import find_model
-from jaxhp.pretrained.weights import load_weights, types_of
+from jaxhp.pretrained.starting import load_weights
+from jaxhp.pretrained.weights import types_of
 from tests import tiny
 
 FAMILIES = {

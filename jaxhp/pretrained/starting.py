@@ -1,0 +1,76 @@
+"""The weights that a new run starts from."""
+
+import jax
+import numpy as np
+
+from jaxhp.layers.dense import is_adapter
+from jaxhp.parallel.reshard import Read, from_host, read_stored
+from jaxhp.parallel.weights import Arrays
+from jaxhp.pretrained.hf_weights import Types
+from jaxhp.pretrained.model_source import ModelSource
+from jaxhp.pretrained.provenance import began_in_half
+from jaxhp.pretrained.weights import ModelWeights
+from jaxhp.runtime import cluster
+from jaxhp.step.program import Program
+from jaxhp.storage.checkpoints import require_same_constants
+
+
+def load_weights(source: ModelSource, program: Program) -> tuple[Arrays, Arrays]:
+    """The trained and the frozen parameters of a run from `init`, in stored form on the program's mesh."""
+    if source.manifest:
+        require_same_constants(program.task, source.path, source.manifest)
+    read, at_random = first_weights(source, program), began_in_half(source.provenance)
+    return read_stored(read, program.partition, program.mesh), read_stored(
+        read, program.frozen, program.mesh, at_random
+    )
+
+
+def first_weights(source: ModelSource | None, program: Program) -> Read:
+    """Reads them as they are given, before any that is frozen has been rounded to its compute dtype."""
+    if source is None:
+        return lambda like: _initial(program, like)
+    if program.recipe.config.fork:
+        return ModelWeights(source).stored.read
+    weights = weights_for(source, program)
+    weights.require_like({name: one.shape for name, one in program.task.partition.declared.items()})
+    has_lora = program.recipe.config.lora.rank
+    adapters = _adapters(weights if source.keeps_adapters else None, program) if has_lora else {}
+
+    def read(like: Types) -> Arrays:
+        found = from_host({name: adapters[name] for name in like if name in adapters}, like)
+        return found | weights.read({name: like[name] for name in like if name not in adapters})
+
+    return read
+
+
+def weights_for(source: ModelSource, program: Program) -> ModelWeights:
+    """The model's weights, such that the program's casts keep what its adapters have learned."""
+    dtypes = {name: rule.compute for name, rule in program.task.policy.items() if name in program.partition.declared}
+    return ModelWeights(source, dtypes if began_in_half(source.provenance) else None)
+
+
+def _initial(program: Program, like: Types) -> Arrays:
+    """What a run from scratch would start with, in float32."""
+    whole = program.task.partition
+    part = whole.only(like)
+
+    def draw(seed: jax.Array) -> Arrays:
+        stored = {key: array for key, array in program.task.initial_params(seed).items() if key in part.stored}
+        stored = jax.lax.with_sharding_constraint(stored, program.shardings(part.specs))
+        return part.unstack(jax.lax.optimization_barrier(stored))  # or each row's slice would compile its own draw
+
+    shardings = {name: one.sharding for name, one in like.items()}
+    return cluster.call(jax.jit(draw, out_shardings=shardings), np.uint32(program.recipe.config.seed))
+
+
+def _adapters(earlier: ModelWeights | None, program: Program) -> dict[str, np.ndarray]:
+    """New ones, which add nothing. The `earlier` ones take their first ranks."""
+    config, whole = program.recipe.config, program.shardings(jax.P())
+    declared = {name: one for name, one in program.task.partition.declared.items() if is_adapter(name)}
+    like = {name: jax.ShapeDtypeStruct(one.shape, np.float32, sharding=whole) for name, one in declared.items()}
+    adapters = {name: np.array(array) for name, array in _initial(program, like).items()}
+    if earlier:
+        for name, factor in earlier.adapters(program.mesh).items():
+            scale = earlier.lora_scale / config.lora.scale if name.endswith("lora_b") else 1
+            adapters[name][tuple(map(slice, factor.shape))] = scale * factor
+    return adapters

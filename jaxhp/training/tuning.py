@@ -1,0 +1,114 @@
+"""What a run from `init` chooses by looking at its data and at its model's weights."""
+
+import math
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxhp.config.flat import Flat
+from jaxhp.config.recipe import Recipe
+from jaxhp.config.settings import BatchSettings
+from jaxhp.data.corpus import Corpus
+from jaxhp.data.tokenizer import Tokenizer
+from jaxhp.pretrained.model_source import ModelSource
+
+EPOCHS = 3
+LONG_EPOCH = 1000  # steps; data that gives more is passed over once
+ENOUGH_STEPS = 200  # for which the usual rates are meant
+LEAST_BATCH = 8  # which the usual host's devices divide. No default may follow from the mesh
+LEAST_CONTEXT = 16
+MOST_SPEED_UP = 5  # of the rate, in a run that has too few steps
+
+
+def steps_for(epochs: float, corpus: Corpus, batch: int) -> int:
+    return max(math.ceil(round(epochs * len(corpus.train) / batch, 6)), 1)
+
+
+def usual_epochs(corpus: Corpus, batch: int) -> int:
+    return 1 if len(corpus.train) > LONG_EPOCH * batch else EPOCHS
+
+
+def least_context(corpus: Corpus, most: int) -> int:
+    """The shortest power of two that cuts no conversation shorter than `most` does."""
+    return min(max(1 << (corpus.longest - 2).bit_length(), LEAST_CONTEXT), most)
+
+
+def sizes_for(corpus: Corpus, recipe: Recipe, free: set[str]) -> Flat:
+    """Halves the batch, and then the context of conversations, until the run has enough steps to learn in.
+
+    Only the settings in `free` are chosen.
+    """
+    batch, context = recipe.layout.batch, recipe.architecture.context
+    tokens = (recipe.config.epochs or EPOCHS) * len(corpus.train) * context
+    shortest = least_context(corpus, context) if "model.context" in free else context
+    while "batch.size" in free and batch > LEAST_BATCH and tokens < ENOUGH_STEPS * batch * context:
+        batch //= 2
+    while context > shortest and tokens < ENOUGH_STEPS * batch * context:
+        context = max(context // 2, shortest)
+    return {key: value for key, value in {"batch.size": batch, "model.context": context}.items() if key in free}
+
+
+def gives_batch(batch: BatchSettings) -> bool:
+    return bool("size" in batch.model_fields_set or batch.local or (batch.micro and batch.accumulation))
+
+
+def rate_for(usual: float, steps: int) -> float:
+    """A run with too few steps takes longer ones."""
+    return float(f"{usual * min(max(ENOUGH_STEPS / steps, 1) ** 0.5, MOST_SPEED_UP):.1g}")
+
+
+def precision_for(recipe: Recipe, source: ModelSource) -> Flat:
+    """A pretrained GPT-2's logits lie near -100, where bfloat16's values are 0.5 apart."""
+    is_coarse = (recipe.architecture.family, recipe.compute) == ("gpt2", "bfloat16") and "config" in source.provenance
+    return {"precision.keep_fp32": ["Logits"]} if is_coarse else {}
+
+
+def prepared(
+    source: ModelSource, recipe: Recipe, tokenizer: Tokenizer | None, corpus: Corpus, mesh: Mesh, chooses: bool = False
+) -> tuple[ModelSource, list[int]]:
+    """The model as a run starts from it, and `lora.tokens`: those that the recipe has, unless this `chooses` them."""
+    tokens = recipe.config.lora.tokens
+    if tokenizer:
+        source, new = _with_new_tokens(source, tokenizer, corpus, mesh)
+        tokens = sorted({*new, *_adapted_tokens(source)}) if chooses else tokens
+    return replace(source, keeps_adapters=_can_keep_adapters(source, recipe, tokens)), tokens
+
+
+def _adapted_tokens(source: ModelSource) -> set[int]:
+    """Those whose rows the model's own adapters change."""
+    rows = source.adapter.rows.values() if source.adapter else ()
+    return {*source.settings.get("lora.tokens", []), *(token for one in rows for token in one.tokens)}
+
+
+def _with_new_tokens(
+    source: ModelSource, tokenizer: Tokenizer, corpus: Corpus, mesh: Mesh
+) -> tuple[ModelSource, list[int]]:
+    from jaxhp.pretrained.adapter import TABLES
+    from jaxhp.pretrained.new_tokens import find_new_tokens
+    from jaxhp.pretrained.weights import ModelWeights
+
+    weights, whole = ModelWeights(source), jax.NamedSharding(mesh, jax.P())
+    tables = {}
+    for name in weights.stored.types.keys() & TABLES:
+        like = weights.stored.types[name].update(shape=(source.settings["model.vocab"], source.settings["model.width"]))
+        tables[name] = np.asarray(weights.read({name: like.update(sharding=whole)})[name], np.float32)
+    new = find_new_tokens(tables, source.tokenizer(None) or tokenizer, tokenizer, corpus.train)
+    return replace(source, rows=(*source.rows, new.starts)), new.tokens
+
+
+def _can_keep_adapters(source: ModelSource, recipe: Recipe, tokens: list[int]) -> bool:
+    """Whether the run's adapters have room for all that the model's own change, so that they can go on from those."""
+    from jaxhp.model.lora import declare
+    from jaxhp.pretrained.weights import ModelWeights
+
+    if not recipe.config.lora.rank or recipe.own & {"model", "mlp"} or (source.adapter and source.adapter.replaced):
+        return False
+    if not source.adapter and not source.settings.get("lora.rank"):
+        return False
+    if not _adapted_tokens(source) <= set(tokens):
+        return False
+    ours, theirs = declare(recipe), ModelWeights(source).stored.types
+    factors = [name for name in theirs if name.endswith((".lora_a", ".lora_b"))]
+    return all(name in ours and np.less_equal(theirs[name].shape, ours[name].shape).all() for name in factors)
