@@ -121,11 +121,10 @@ class Program:
         return cluster.call(self.begin, np.uint32(self.recipe.config.seed), params or {}, frozen or {})
 
     def module(self, params: Arrays, frozen: Arrays | None = None) -> nnx.Module:
-        """The Flax model with these parameters (stored form), in float32 and still sharded over the mesh."""
-        whole = cluster.call(self.resharder.unstack, params)
-        if frozen:
-            whole |= optax.tree.cast(cluster.call(Resharder(self.frozen, self.mesh).unstack, frozen), jnp.float32)
-        return self.task.module(whole)
+        """The Flax model in float32, still sharded over the mesh. `params` are in stored form, and `frozen` by name."""
+        return self.task.module(
+            cluster.call(self.resharder.unstack, params) | optax.tree.cast(frozen or {}, jnp.float32)
+        )
 
     def abstract_state(self) -> State:
         return jax.eval_shape(self._first_state, np.uint32(0), self.partition.shapes, self.frozen.shapes)

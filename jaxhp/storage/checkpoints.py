@@ -7,11 +7,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxhp.errors import InputError, RunError
 from jaxhp.files.remote import AnyPath, RemotePath
-from jaxhp.parallel.reshard import Resharder, pieces, read_stored
+from jaxhp.parallel.reshard import Read, Resharder, pieces, read_stored
 from jaxhp.parallel.weights import Arrays
 from jaxhp.runtime import cluster
 from jaxhp.step.own_optimizer import OwnOptimizer
@@ -43,21 +44,29 @@ class Checkpointer:
 
     @property
     def frozen_size(self) -> int:
-        """The bytes of the frozen weights, which a run saves once."""
+        """The fewest bytes that the frozen weights take, which a run saves once."""
         return sum(math.prod(one.shape) * one.dtype.itemsize for one in self._program.frozen.declared.values())
 
-    def save_frozen(self, directory: RunDirectory, state: State) -> Frozen:
-        """Returns once they are written. That is done in parts, as the devices may have no room for a second copy."""
-        path, mesh, trees, forms = directory.frozen, self._program.mesh, {}, {}
+    def save_frozen(self, directory: RunDirectory, read: Read, at_random: bool) -> Frozen:
+        """Writes the frozen weights as `read` gives them, a part at a time: the devices may have no room for more.
+
+        `at_random` says how they are rounded to the dtypes in which the devices hold them.
+        """
+        mesh, frozen = self._program.mesh, Frozen(checksums={}, types={}, at_random=at_random)
+        if cluster.leads() and not directory.owns_frozen():
+            directory.make_way(directory.frozen, "old")
         for number, piece in enumerate(pieces(self._program.frozen)):
-            trees[f"part{number}"] = {key: state.frozen[key] for key in piece.stored}
-            forms[f"part{number}"] = StoredForm(piece, Resharder(piece, mesh), mesh)
-        frozen = Frozen(checksums=_checksums(path, trees, forms), types={name: _types(forms[name]) for name in trees})
-        # A start that was killed before its first checkpoint may have left them.
-        if not cluster.exchange(cluster.leads() and directory.has_frozen(frozen))[0]:
-            if cluster.leads():
-                directory.make_way(path, "old")
-            _start_writing(path, dict(frozen), trees, forms, directory.require_claim)()
+            path, arrays = directory.frozen / f"part{number}", read(Resharder(piece, mesh).logical)
+            like = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()}
+            form = PlainForm(like, {name: array.sharding for name, array in arrays.items()}, mesh)  # type: ignore[misc]
+            record = {"checksums": form.inspect(arrays).checksums, "types": _types(form)}
+            # A start that was killed before its first checkpoint may have left it.
+            if not cluster.exchange(cluster.leads() and directory.records(path, record))[0]:
+                if cluster.leads():
+                    directory.make_way(path, "old")
+                _start_writing(path, record, {"params": arrays}, {"params": form}, directory.require_claim)()
+            tree = f"{path.name}/params"
+            frozen["checksums"][tree], frozen["types"][tree] = record["checksums"], record["types"]  # type: ignore[assignment]
         return frozen
 
     def start_saving(
@@ -139,7 +148,8 @@ class Checkpointer:
         theirs = {name: one.shape for name, one in saved.types.items() if name not in manifest.checksums["params"]}
         if difference := _difference(ours, theirs, path):
             raise InputError(f"the frozen weights are not the ones that were saved: {difference}. Pass that model.")
-        return read_stored(saved.read, partition, self._program.mesh)
+        assert manifest.frozen
+        return read_stored(saved.read, partition, self._program.mesh, manifest.frozen.get("at_random", False))
 
     @cached_property
     def _forms(self) -> dict[str, Form]:

@@ -35,6 +35,7 @@ class Frozen(TypedDict):
 
     checksums: dict[str, dict[str, int]]  # by tree and name
     types: dict[str, dict[str, str]]
+    at_random: NotRequired[bool]  # how they are rounded for the devices. Format 2 saved them rounded
 
 
 class Rollback(TypedDict):

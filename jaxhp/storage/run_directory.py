@@ -25,7 +25,7 @@ from jaxhp.files.locks import lock
 from jaxhp.files.paths import absolute
 from jaxhp.files.remote import AnyPath
 from jaxhp.storage import checkpoint_folder, metrics_file
-from jaxhp.storage.manifest import MANIFEST, DamagedError, Frozen, Manifest, read_manifest, unless_damaged
+from jaxhp.storage.manifest import MANIFEST, DamagedError, Manifest, read_manifest, unless_damaged
 from jaxhp.storage.parent import Parent
 from jaxhp.terminal import warn
 
@@ -142,11 +142,15 @@ class RunDirectory:
                 return self.manifest(step)
         return None
 
-    def has_frozen(self, frozen: Frozen) -> bool:
-        """Whether `frozen/` is whole, and holds just these weights."""
+    def owns_frozen(self) -> bool:
+        """Whether `frozen/` has nothing but the parts that a run writes."""
+        return self.frozen.is_dir() and all(path.name.startswith("part") for path in self.frozen.iterdir())
+
+    def records(self, part: AnyPath, record: object) -> bool:
+        """Whether that part of `frozen/` is whole, and has this manifest."""
         with suppress(OSError, ValueError):
-            is_whole = not (self.frozen / checkpoint_folder.UNFINISHED).exists()
-            return is_whole and json.loads((self.frozen / MANIFEST).read_bytes()) == frozen
+            is_whole = not (part / checkpoint_folder.UNFINISHED).exists()
+            return is_whole and json.loads((part / MANIFEST).read_bytes()) == record
         return False
 
     def foreign_entry(self, step: int) -> Path | None:

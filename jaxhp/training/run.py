@@ -16,6 +16,7 @@ from jaxhp.config.yaml_file import as_config
 from jaxhp.data.examples import Indexed
 from jaxhp.errors import InputError, Interrupted, RunError, require_extra
 from jaxhp.model.custom import CustomGPT
+from jaxhp.pretrained.provenance import began_in_half
 from jaxhp.runtime import cluster
 from jaxhp.runtime.host import settings_restored
 from jaxhp.runtime.launch import start_runtime
@@ -37,6 +38,7 @@ if TYPE_CHECKING:  # these load Flax, which a refusal of bad input should not wa
 
     from jaxhp.modules.build import Build
     from jaxhp.modules.loss import Loss
+    from jaxhp.parallel.weights import Arrays
     from jaxhp.step.program import Program
     from jaxhp.step.step import State
     from jaxhp.training.start import Start
@@ -138,10 +140,20 @@ def train(
         out = directory.path if isinstance(directory.path, Path) else str(directory.path)
         result = Result(out, step, line.get("loss"), line.get("val_loss"))
         if own.names:
-            vars(result)["model"] = program.module(state.params, state.frozen)
+            vars(result)["model"] = program.module(state.params, _frozen_as_given(directory, step, program))
         if optimizer is not None:
             vars(result)["optimizer_state"] = state.optimizer
     return result
+
+
+def _frozen_as_given(directory: RunDirectory, step: int, program: "Program") -> "Arrays":
+    from jaxhp.parallel.reshard import Resharder
+    from jaxhp.storage.saved_weights import SavedWeights
+
+    if not program.frozen.declared:
+        return {}
+    saved = SavedWeights(directory.checkpoint(step), directory.manifest(step), {})
+    return saved.read(Resharder(program.frozen, program.mesh).logical)
 
 
 def _train_in(
@@ -149,6 +161,7 @@ def _train_in(
 ) -> tuple[int, "State"]:
     """Returns the step that the run has reached, and its state."""
     with cluster.no_timeout():
+        from jaxhp.pretrained.starting import first_weights
         from jaxhp.storage.checkpoints import Checkpointer
         from jaxhp.training.code import code_of
         from jaxhp.training.finished import refuse_what_is_not_done
@@ -162,8 +175,6 @@ def _train_in(
         config, checkpointer = job.recipe.config, Checkpointer(program)
         job, start = checked_start(job, program, checkpointer)
         job = replace(job, corpus=start.corpus, code=code_of(job.own, program))
-        if job.source:
-            job.source.release()
         if start.step < job.last_step:  # a user's code may refuse this layout, which must not be stored with the run
             program.step.trace(start.state, program.abstract_batch())
     manifest = agreed_manifest(directory, start.step) if start.step else None
@@ -184,6 +195,12 @@ def _train_in(
         require_room(directory, checkpointer.size, steps, config.checkpoint, once)
     announce(job, program)
     say(f"{'run':<8}{directory.path}" + (f", resumed after step {start.step}" if start.step else ""))
+    if program.frozen.declared and not start.frozen:  # now, as the model that they come from need not last
+        with cluster.no_timeout():
+            read, at_random = first_weights(job.source, program), began_in_half(job.provenance)
+            start = replace(start, frozen=checkpointer.save_frozen(directory, read, at_random))
+    if job.source:
+        job.source.release()
     failure = cluster.exchange(failure_at(directory, manifest) if manifest else None)[0]
     if failure:
         warn(f"the run has failed, unless its next steps work: {failure['cause']}")

@@ -57,8 +57,6 @@ class Saver:
         self.wait()
         self._begun_step = step
         path, val_losses, guard = self.directory.checkpoint(step), dict(self.val_losses), self.directory.require_claim
-        if state.frozen and not self._frozen:
-            self._frozen = self._checkpointer.save_frozen(self.directory, state)
         if cluster.leads():
             self.directory.make_way(path, "other")
         facts = self._facts(step, samples, verdict) | {"padding": padding}

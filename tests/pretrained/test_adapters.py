@@ -101,22 +101,12 @@ def test_stage_after_stage_gives_one_adapter_on_the_first_base_with_its_new_toke
     )
     data, more = chats.sums(tmp_path / "sums.jsonl", 8), chats.write_tokenizer(tmp_path / "more", more=["<a>", "<b>"])
     shutil.copy(tmp_path / "base/config.json", more)  # by which transformers chooses the tokenizer's class
-    stages = {
-        "second": f"--init {first} --data.tokenizer {more} --lora.rank 3",
-        "third": f"--init {tmp_path}/second --lora.rank 4 --lora.alpha 1",
-    }
-    for name, start in stages.items():
-        assert (
-            main(f"train {start} --data.train {data} --data.validation {data} {TUNE} --out {tmp_path / name}".split())
-            == 0
-        )
+    third = f"--init {tmp_path}/second --lora.rank 4 --lora.alpha 1"
+    stages = {"second": f"--init {first} --data.tokenizer {more} --lora.rank 3", "third": third}
+    for name, start in (stages | {"still": f"{third} --optimizer.lr 1e-12"}).items():
+        words = f"train {TUNE} {start} --data.train {data} --data.validation {data} --out {tmp_path / name}"
+        assert main(words.split()) == 0
     before = jaxhp.load(tmp_path / "second").evaluate(data, context=64).loss
-    assert (
-        main(
-            f"train {stages['third']} --data.train {data} --data.validation {data} {TUNE} --optimizer.lr 1e-12 --out {tmp_path}/still".split()
-        )
-        == 0
-    )
     assert runs.metrics(tmp_path / "still")[-1]["val_loss"] == pytest.approx(before, rel=1e-5)
     assert runs.metrics(tmp_path / "third")[-1]["val_loss"] < before
 

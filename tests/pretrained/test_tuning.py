@@ -48,7 +48,7 @@ def test_a_checkpoint_holds_what_trains_and_the_run_holds_the_rest_once(run, bas
             "lora_a",
             "lora_b",
         }
-    parts = [runs.saved_arrays(run / "frozen", part.name) for part in (run / "frozen").glob("part*")]
+    parts = [runs.saved_arrays(part) for part in (run / "frozen").glob("part*")]
     frozen = {name: array for part in parts for name, array in part.items()}
     assert len(parts) > 1 and frozen["tokens.embedding"].dtype == ml_dtypes.bfloat16
     np.testing.assert_equal({name: array.astype("f4") for name, array in frozen.items()}, weights_of(base))
