@@ -36,7 +36,7 @@ def announce(job: Job, program: Program) -> None:
         job.source and recipe.gpt and recipe.gpt.vocab > job.source.settings.get("model.vocab", recipe.gpt.vocab)
     )
     if has_grown and not {"tokens.embedding", "tokens.lora_rows"} & program.partition.declared.keys():
-        warn("freeze covers the embedding, so the added tokens stay at the mean of the others.")
+        warn("freeze covers the embedding, so the added tokens do not learn: they stay at the mean of the others.")
     schedule = recipe.schedule
     if recipe.config.steps > schedule.decay and schedule.kind != "constant":
         warn(

@@ -146,7 +146,7 @@ def in_force(**settings):
 def test_init_chooses_defaults_for_fine_tuning_and_a_stored_run_keeps_its_own(base, run, tmp_path):
     (text := tmp_path / "a.txt").write_text(runs.TEXT * 4)
     keys = ("model.context", "precision.compute", "optimizer.lr", "data.start_token", "data.separate_documents")
-    start = {"init": str(base), "data": {"train": [str(text)]}}
+    start = {"init": str(base), "data": {"train": [str(text)]}, "steps": 200}
     assert [in_force(**start).get(key) for key in keys] == [2048, "bfloat16", 2e-5, True, None]
     assert in_force(**start, optimizer={"min_lr": 3e-5})["optimizer.lr"] == pytest.approx(3e-4)
     assert in_force(**start, precision={"loss_scale": {"initial": 16}})["precision.compute"] == "float16"
