@@ -38,5 +38,4 @@ def data_defaults(settings: DataSettings, tokenizer: Tokenizer | None, expects_s
 
 
 def are_all_conversations(settings: DataSettings) -> bool:
-    inputs = find_inputs([*settings.train, *settings.validation], note=lambda _: None)
-    return all(are_conversations(source, settings.field) is not False for source in inputs)
+    return all(are_conversations(source, Reading.of(settings)) is not False for source in named_inputs(settings))
