@@ -52,10 +52,10 @@ class Usual(TypedDict):
 class RiseRecord(TypedDict):
     """What a `Rise` knows."""
 
-    opening: list[float]  # the run's first losses
+    opening: list[float]  # the run's first losses, without those of a rise
     sample: int  # where the batch of the very first begins
     margin: float  # how far above that one a loss may be
-    sound: int  # the last step whose loss was within the margin
+    sound: int  # the last step that was in no rise above the margin
     above: list[float]  # the latest losses since, in margins
 
 

@@ -25,15 +25,15 @@ class Rise:
                 margin = max(abs(loss), LEAST_MARGIN)
                 self.record = RiseRecord(opening=[loss], sample=first_sample, margin=margin, sound=step, above=[])
             return
-        if len(record["opening"]) < OPENING and math.isfinite(loss):
-            record["opening"].append(loss)
-        if self.margins(loss) > 1:
-            record["above"] = [*record["above"], self.margins(loss)][-LASTING:]
+        above = record["above"] = [*record["above"], self.margins(loss)][-LASTING:]
+        # Ruined weights get a batch right now and then, so one dip ends only a short rise.
+        if above[-1] > 1 or statistics.median_low(above) > (0.5 if len(above) == LASTING else 1):
             return
-        # Only now, as the changes within a rise that never comes back are no noise.
-        noise = statistics.median_low(abs(b - a) for a, b in itertools.pairwise(record["opening"]))
-        margin = max(abs(record["opening"][0]), LEAST_MARGIN, NOISES * noise)
-        record["margin"], record["sound"], record["above"] = margin, step, []
+        record["sound"], record["above"] = step, []
+        if len(opening := record["opening"]) < OPENING:
+            opening.append(loss)
+            noise = statistics.median_low(abs(b - a) for a, b in itertools.pairwise(opening))
+            record["margin"] = max(abs(opening[0]), LEAST_MARGIN, NOISES * noise)
 
     def margins(self, loss: float) -> float:
         """How far that is above the first loss. One margin is as much again, unless the loss is noisy or near 0."""
@@ -42,10 +42,9 @@ class Rise:
 
     @property
     def keep_before(self) -> int | None:
-        """While the loss is above the margin: the last step at which it was not, which vouches for those before it."""
+        """During a rise: the last step before it, whose loss vouches for the earlier updates."""
         return self.record["sound"] if self.record and self.record["above"] else None
 
     def is_far(self, step: int) -> bool:
         """A run of few steps has room for only half as long a rise."""
-        above = self.record["above"] if self.record else []
-        return bool(above) and statistics.median(above) * len(above) >= min(LASTING, max(LASTING, step) / 2)
+        return sum(self.record["above"] if self.record else []) >= min(LASTING, max(LASTING, step) / 2)

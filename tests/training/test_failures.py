@@ -112,6 +112,13 @@ def test_drawn_healthy_losses_raise_no_doubt_and_a_blow_up_of_them_does():
         assert is_far([*losses, 1000 * max(size, 1)]) and is_far([*losses, np.nan])
 
 
+def test_a_dip_of_a_ruined_loss_neither_ends_its_rise_nor_counts_as_noise():
+    rise = Rise(None)
+    for step, loss in enumerate([6.7, 6.5, 36, 91, 128, 52, 167, 12, 56, 15, 25, 13, 11, 14, 9, 8, 17, 25, 36, 18], 1):
+        rise.observe(step, 0, loss)
+    assert rise.keep_before == 2 and rise.is_far(20)
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_signal_in_the_last_steps_reaches_the_program(tmp_path, fails):
     def send(line):
