@@ -31,7 +31,8 @@ def test_train_from_python_in_a_relative_folder_with_a_space(tmp_path, text, mon
     result = jaxhp.train(config)
     lines = runs.metrics(tmp_path / "my run")
     assert (result.out, result.step, result.val_loss) == (tmp_path / "my run", 12, lines[-1]["val_loss"])
-    assert list(lines[0]) == ["step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "tokens", "seconds"]
+    counts = ["epoch", "tokens", "target_tokens", "seconds", "token_accuracy"]
+    assert list(lines[0]) == ["step", "loss", "grad_norm", "lr", "loss_scale", "skipped", *counts]
     assert [line["step"] for line in lines if "val_loss" in line] == [5, 10, 12]
     assert sorted(path.name for path in (result.out / "checkpoints").iterdir()) == ["12", "9"]
     said = capsys.readouterr().out
@@ -103,8 +104,8 @@ def test_a_profile_holds_steps_and_is_not_stored(tmp_path, text):
 def test_utilisation_is_shown_only_where_the_peak_is_known():
     recipe = tiny.recipe("2x1x1", precision__compute="bfloat16")
     at_half_peak = 16 * 16 * recipe.architecture.token_flops() / 990e12
-    assert "MFU 50.0%" in Pace(recipe, "NVIDIA H100 80GB HBM3").after(at_half_peak, 1)
-    assert Pace(recipe, "cpu").after(2.0, 45) == "128 tokens/s  0:01:30 left"
+    assert "MFU 50.0%" in Pace(recipe, "NVIDIA H100 80GB HBM3", 100).after(at_half_peak, 1)
+    assert Pace(recipe, "cpu", 100).after(2.0, 45) == "128 tokens/s  0:01:30 left"
 
 
 def test_an_evaluation_one_skip_short_of_the_limit_is_recorded(tmp_path, text):
