@@ -39,8 +39,12 @@ def read_conversation(record: dict, text_field: str, template: ChatTemplate) -> 
     # A column of replies, such as `chosen`, has its questions in `prompt`.
     if not name or (record.get("prompt") and name != "prompt" and all(one.message["role"] != "user" for one in turns)):
         turns[:0] = (replace(turn, is_trained=False) for turn in _turns(record, "prompt", template, "user"))
-    if (system := record.get("system")) and all(turn.message["role"] != "system" for turn in turns):
-        turns.insert(0, _turn({"role": "system", "content": system}, "system", template))
+    if system := record.get("system"):
+        opening = _turn({"role": "system", "content": system}, "system", template)
+        told = [turn.message["content"] for turn in turns if turn.message["role"] == "system"]
+        if told and not any(opening.message["content"].strip() in text for text in told):
+            raise ValueError("its system field and its system turn differ. Keep one.")
+        turns[:0] = [] if told else [opening]
     if turns:
         first = turns[0].message  # the template adds the start token
         if not turns[0].masked and template.tokenizer.start:
