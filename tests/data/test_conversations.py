@@ -235,6 +235,7 @@ def test_tokens_that_were_cached_under_the_older_reading_are_not_served(tmp_path
         ({"input_ids": [1, 2], "labels": [2, -100]}, "Do not shift them"),
         ({"messages": [{"role": "user", "content": "a", "weight": 0.5}]}, "must be 0 or 1"),
         ({"prompt": "a", "completion": 3}, "completion is 3"),
+        ({"system": "a", "messages": [{"role": "system", "content": "b"}]}, "system turn differ"),
         ({"prompt": "\ud800", "completion": "a"}, "surrogate"),
         ({"text": "a"}, "the file began with conversations"),
     ],
