@@ -49,7 +49,7 @@ class Auditor:
         self.mesh, self.state, self.batch = mesh, state, batch
         reference = gpt_program(replace(recipe, compute="float32", scale_mode="off"), mesh, record_peaks=True)
         self.partition = reference.partition
-        self.exact, (loss, _, statistics, _) = reference.gradients(state._replace(scale=reference.first_scale), batch)
+        self.exact, (loss, _, statistics, *_) = reference.gradients(state._replace(scale=reference.first_scale), batch)
         self.loss, peaks = float(loss), jax.device_get(statistics.peaks)
         self.blocks = {
             f"blocks.{layer}": {name: float(peaks[name][layer]) for name in ("attn", "mlp", "output")}

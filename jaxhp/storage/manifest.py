@@ -110,7 +110,7 @@ class Manifest:
     signature: str | None = None  # of an exact run: the bits of its test steps (`training.signature`)
     failure: Failure | None = None  # if the run had failed at this step
     code: dict[str, str] = field(default_factory=dict)  # a fingerprint of each of the user's parts (`training.code`)
-    padding: int = 0  # the tokens of this run's steps that were only that
+    padding: int | None = None  # the tokens of its steps that were only that. None in a run that began by counting them
 
     def require_model_code(self, own: Collection[str], name: str) -> None:
         """Refuses weights that mean nothing without code of the user's that is not among `own`."""

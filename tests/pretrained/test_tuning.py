@@ -111,7 +111,7 @@ def test_chat_prints_the_reply_alone_and_says_why_it_stopped(run, capsys, monkey
         return iter([*"né".encode(), 7, 65][:count])
 
     monkeypatch.setattr("jaxhp.pretrained.language_model.generate", generate)
-    for tokens, why in (9, "3 tokens: the model gave \x07"), (3, "3 tokens: --tokens allows no more"):
+    for tokens, why in (9, "3 tokens: the model gave \\x07"), (3, "3 tokens: --tokens allows no more"):
         assert main(["sample", str(run), "--chat", "--system", "s", "--prompt", "u", "--tokens", str(tokens)]) == 0
         assert capsys.readouterr() == ("né\n", f"Stopped after {why}.\n")
     rendered = "<turn>system\ns<end>\n<turn>user\nu<end>\n<turn>assistant\n"

@@ -55,7 +55,12 @@ def test_each_validation_set_gets_the_loss_that_eval_gives_it(tmp_path, text, ca
     named = " ".join(str(tmp_path / name) for name in sets)
     last = runs.train(tmp_path / "run", text, f"--data.validation {named} --eval.batches 0")[-1]
     assert "short.txt gets no validation loss of its own" in capsys.readouterr().err
-    assert [key for key in last if key.startswith("val_")] == ["val_loss", "val_loss/digits.txt", "val_loss/words.txt"]
+    assert [key for key in last if key.startswith("val_")] == [
+        "val_loss",
+        "val_token_accuracy",
+        "val_loss/digits.txt",
+        "val_loss/words.txt",
+    ]
     model = jaxhp.load(tmp_path / "run")
     for name in "digits.txt", "words.txt":
         assert last[f"val_loss/{name}"] == pytest.approx(model.evaluate(tmp_path / name).loss, rel=1e-3)
