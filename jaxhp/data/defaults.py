@@ -37,5 +37,7 @@ def data_defaults(settings: DataSettings, tokenizer: Tokenizer | None, expects_s
     return {f"data.{key}": value for key, value in chosen.items() if getattr(settings, key) is None}
 
 
-def are_all_conversations(settings: DataSettings) -> bool:
-    return all(are_conversations(source, Reading.of(settings)) is not False for source in named_inputs(settings))
+def kinds_of(settings: DataSettings) -> set[bool]:
+    """Whether each input that is not empty holds conversations."""
+    kinds = (are_conversations(source, Reading.of(settings)) for source in named_inputs(settings))
+    return {kind for kind in kinds if kind is not None}

@@ -10,7 +10,9 @@ from jaxhp.data.reading import Reading
 from jaxhp.data.records import parse_object, records
 from jaxhp.data.text_files import read_blocks
 from jaxhp.errors import InputError
-from jaxhp.terminal import warn
+from jaxhp.terminal import counted, warn
+
+_TEXT_MARKS = ("train", "loss_weight")  # beside a text, `label` and `weight` often mean something else
 
 
 def documents(source: Input, reading: Reading, advance: Callable[[int], None]) -> Iterator[Iterable[str]]:
@@ -21,12 +23,18 @@ def documents(source: Input, reading: Reading, advance: Callable[[int], None]) -
       advance: is called with each number of bytes that are read from disk.
     """
     if source.has_fields:
-        for place, record in records(source, [reading.field], advance, decodes_json=not reading.as_released):
+        marks, masked = () if reading.as_released else _TEXT_MARKS, 0
+        for place, record in records(source, [reading.field, *marks], advance, decodes_json=not reading.as_released):
+            if any(record.get(mark) == 0 for mark in marks):
+                masked += 1
+                continue
             with place.blamed():
                 text = _text_of(record, reading)
             if place.number == 1 and reading.field == "text" and "messages" in record:
                 warn(f"{source.path} has both text and messages, and only text is read. Or set the field to messages.")
             yield (text,)
+        if masked:
+            warn(f"{counted(masked, 'text')} in {source.path} left out, whose {' or '.join(marks)} is 0 or false.")
         return
     blocks = read_blocks(source, advance)
     first = next(blocks, "")

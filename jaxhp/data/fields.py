@@ -15,6 +15,8 @@ CONVERSATION_FIELDS = (
 
 def is_conversation(record: dict, field: str) -> bool:
     """Whether it has targets of its own. `field` is the one that would hold a text, and may hold messages instead."""
+    if field == "text" and record.get("input_ids") and any(record.get(mask) for mask in ("labels", *TOKEN_MASKS)):
+        return True
     if (value := record.get(field)) is not None:
         return has_messages(record, field) or (field == "input_ids" and isinstance(value, list))
     return bool(record.keys() & {"messages", "conversations", "input_ids"}) or _is_pair(record)

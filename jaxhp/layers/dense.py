@@ -72,7 +72,11 @@ class Dense(Layer):
 
 def is_adapter(name: str) -> bool:
     """Whether the parameter of this name is LoRA's: a factor, or the change to some rows of a table."""
-    return name.endswith((".lora_a", ".lora_b", ".lora_rows"))
+    return is_factor(name) or name.endswith(".lora_rows")
+
+
+def is_factor(name: str) -> bool:
+    return name.endswith((".lora_a", ".lora_b"))
 
 
 def widest(*layers: Dense | None) -> np.dtype:

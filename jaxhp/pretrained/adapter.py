@@ -36,6 +36,10 @@ class Rows(NamedTuple):
     tokens: list[int]
     values: np.ndarray  # float32 [token, width]
 
+    def only(self, tokens: list[int]) -> "Rows":
+        kept = np.isin(self.tokens, tokens)
+        return Rows(np.array(self.tokens)[kept].tolist(), self.values[kept])
+
 
 @dataclass(frozen=True)
 class Adapter:

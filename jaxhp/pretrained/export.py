@@ -23,7 +23,8 @@ from jaxhp.pretrained.adapter import CONFIG, ROWS, TABLES, WEIGHTS
 from jaxhp.pretrained.hf_config import config_for, same_rope, settings_from
 from jaxhp.pretrained.hf_places import Place, place_of
 from jaxhp.pretrained.hf_weights import as_tensors, fingerprint, has_weights, write_weights
-from jaxhp.pretrained.provenance import Provenance, began_in_half, half_dtype
+from jaxhp.pretrained.model_source import ModelSource
+from jaxhp.pretrained.provenance import half_dtype
 from jaxhp.pretrained.weights import types_of
 from jaxhp.spmd.noise import rounded_at_random, seed_of
 from jaxhp.terminal import warn
@@ -36,22 +37,13 @@ class Export:
     """One model's files. Raises InputError if no family of transformers can hold it.
 
     Args:
-      adds_start: whether the model expects the tokenizer's start token.
-      compute: the dtype that the model has computed in.
+      dtype: of the weights that are written.
     """
 
-    def __init__(
-        self,
-        arch: Architecture,
-        provenance: Provenance,
-        tokenizer: Tokenizer | None,
-        adds_start: bool,
-        compute: str | None,
-        dtype: np.dtype,
-    ) -> None:
-        self._arch, self._provenance, self._compute, self._dtype = arch, provenance, compute, dtype
-        self._tokenizer, self._adds_start = tokenizer, adds_start
-        name, self._config = config_for(arch, provenance.get("config"))
+    def __init__(self, arch: Architecture, source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> None:
+        self._arch, self._source, self._provenance, self._dtype = arch, source, source.provenance, dtype
+        self._tokenizer, self._adds_start = tokenizer, source.expects_start
+        name, self._config = config_for(arch, source.provenance.get("config"))
         self._family = FAMILIES[name]
 
     def write_model(self, out: Path, read: Read) -> None:
@@ -140,13 +132,15 @@ class Export:
         if original:
             tokens = {key: original[key] for key in tokens if key in original}
         config = self._config | tokens | {"dtype": self._dtype.name, "torch_dtype": self._dtype.name}
-        half = "bfloat16" if self._compute == "bfloat16" else half_dtype(original or {})
+        half = (
+            "bfloat16" if self._source.settings.get("precision.compute") == "bfloat16" else half_dtype(original or {})
+        )
         if half and half != self._dtype.name:  # for a run that starts from this export
             config["original_dtype"] = half
         return {key: value for key, value in config.items() if key != "auto_map"}  # the model's own code is not copied
 
     def _cast(self, name: str, array: np.ndarray) -> np.ndarray:
-        if began_in_half(self._provenance):
+        if self._source.rounds_at_random:
             cast = np.asarray(_rounded(array, self._dtype, seed_of(name)))
         else:
             with np.errstate(over="ignore"):

@@ -20,7 +20,7 @@ from jaxhp.config.layout import MeshShape, parse_mesh
 from jaxhp.config.origin import room_for_conversations
 from jaxhp.config.recipe import resolve
 from jaxhp.data.chat import ChatTemplate
-from jaxhp.data.defaults import data_defaults
+from jaxhp.data.defaults import data_defaults, kinds_of
 from jaxhp.data.sources import open_windows
 from jaxhp.errors import InputError
 from jaxhp.files.paths import local_folder
@@ -93,7 +93,7 @@ class LanguageModel:
         tokenizer = source.tokenizer(named)
         self._source, self._platform, self.tokenizer = source, platform, tokenizer
         self._start = tokenizer.start if tokenizer and source.expects_start else ()
-        self.architecture = resolve_architecture(build(source.settings).model, None)
+        self.architecture = resolve_architecture(build(source.settings_for_new_data).model, None)
         # A model's own tokenizer may have tokens past its embedding, as Gemma 3's has one for images.
         if tokenizer and tokenizer.vocab > self.architecture.vocab and named:
             raise InputError(
@@ -152,8 +152,8 @@ class LanguageModel:
         given = {key: value for key, value in self._source.settings.items() if key in carried} | given
         expects_start = bool(self._source.settings.get("data.start_token", not self._source.manifest))
         chosen = data_defaults(build(given).data, self.tokenizer, expects_start)
-        if "data.separate_documents" in chosen:  # the data has conversations
-            chosen |= {"model.context": room_for_conversations(self._source.settings)} if context is None else {}
+        if context is None and any(kinds_of(build(given).data)):
+            chosen["model.context"] = room_for_conversations(self._source.settings)
         program = self._program(given | chosen)
         shape = program.recipe.architecture
         windows = open_windows(program.recipe.config.data, self.tokenizer, shape.context, shape.vocab)
@@ -293,8 +293,7 @@ class LanguageModel:
         out, lora = local_folder(out, "out"), build(self._source.settings).lora
         if adapter and not lora.rank:
             raise InputError(f"{self._source.name} is no run with --lora.rank, so it has no adapters to export.")
-        provenance, compute = self._source.provenance, self._source.settings.get("precision.compute")
-        export = Export(self.architecture, provenance, self.tokenizer, bool(self._start), compute, jnp.dtype(dtype))
+        export = Export(self.architecture, self._source, self.tokenizer, jnp.dtype(dtype))
         mesh, types = make_mesh(MeshShape(), find_devices(self._platform, MeshShape())), types_of(self.architecture)
 
         def on_host(read: Read, names: Collection[str]) -> dict[str, np.ndarray]:

@@ -18,7 +18,7 @@ from jaxhp.files.hub import find_file, is_folder, pinned, read_json, read_option
 from jaxhp.files.paths import as_path
 from jaxhp.files.remote import AnyPath, RemotePath, is_url
 from jaxhp.pretrained.hf_config import settings_from, text_part
-from jaxhp.pretrained.provenance import Provenance
+from jaxhp.pretrained.provenance import Provenance, half_dtype
 from jaxhp.storage.bucket_run import open_run
 from jaxhp.storage.checkpoint_folder import hold
 from jaxhp.storage.failure import refuse_failed
@@ -55,6 +55,17 @@ class ModelSource:
     def expects_start(self) -> bool:
         """Whether the model has learned to see its tokenizer's start token, if that has one."""
         return "config" in self.provenance or bool(self.settings.get("data.start_token"))
+
+    @property
+    def settings_for_new_data(self) -> Flat:
+        """Without a short context that suited only the run's own conversations."""
+        return self.settings | ({"model.context": self.provenance["context"]} if "context" in self.provenance else {})
+
+    @property
+    def rounds_at_random(self) -> bool:
+        """Whether its weights may lie just beside values of a half dtype, to which a cast would take them back."""
+        is_tuned = self.adapter or (self.manifest and "config" in self.provenance)  # from values of any dtype
+        return bool(is_tuned or half_dtype(self.provenance.get("config", {})))
 
     def release(self) -> None:
         """Lets the checkpoint be pruned."""

@@ -13,10 +13,12 @@ from jaxhp.pretrained.adapter import Rows
 BLANK = 0.01  # of the median row's length: a shorter row has been decayed and never trained
 ALIKE = 0.1  # of the median distance from the mean row. In SmolLM2 an unseen token is within 0.03 of another
 SEARCHED = 2**24  # tokens of the training data
+_TYPICAL = 4096  # rows, or up to twice as many, that stand for a table
 
 
 class NewTokens(NamedTuple):
     tokens: list[int]  # whose rows must train
+    added: list[int]  # those of them that its tokenizer lacks
     starts: dict[str, Rows]  # by table, for those of them whose rows hold nothing
 
 
@@ -38,22 +40,27 @@ def find_new_tokens(
         if tokens := sorted(added | (blank[name] & used)):
             mean = table[:rows].mean(0, np.float64, where=~np.isin(np.arange(rows), [*blank[name]])[:, None])
             starts[name] = Rows(tokens, np.broadcast_to(mean.astype(np.float32), (len(tokens), len(mean))))
-    return NewTokens(sorted(added | used), starts)
+    return NewTokens(sorted(added | used), sorted(added), starts)
+
+
+def _typical(table: np.ndarray) -> np.ndarray:
+    return table[:: max(len(table) // _TYPICAL, 1)].astype(np.float64)
 
 
 def _are_blank(table: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    lengths = np.linalg.norm(table, axis=1)
-    return lengths[tokens] <= BLANK * np.median(lengths)
+    usual = np.median(np.linalg.norm(_typical(table), axis=1))
+    return np.linalg.norm(table[tokens].astype(np.float64), axis=1) <= BLANK * usual
 
 
 def _have_twins(table: np.ndarray, rows: int, tokens: np.ndarray) -> np.ndarray:
     """Training moves the output rows of all the tokens that it never sees in the same way, so they end up alike."""
-    centred = table - table[:rows].mean(0)
-    others = centred[np.concatenate([tokens, np.arange(rows, len(table))])].astype(np.float64)  # and the spare rows
+    typical = _typical(table[:rows])
+    spread = np.median(np.linalg.norm(typical - typical.mean(0), axis=1))
+    others = np.concatenate([table[tokens], table[rows:][:_TYPICAL]]).astype(np.float64)  # with the spare rows
     squares = np.square(others).sum(1)
     distances = squares[: len(tokens), None] - 2 * others[: len(tokens)] @ others.T + squares[None]
     np.fill_diagonal(distances, np.inf)
-    return distances.min(1, initial=np.inf) < (ALIKE * np.median(np.linalg.norm(centred[:rows], axis=1))) ** 2
+    return distances.min(1, initial=np.inf) < (ALIKE * spread) ** 2
 
 
 def _used(tokens: set[int], data: Source) -> set[int]:

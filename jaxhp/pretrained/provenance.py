@@ -14,6 +14,7 @@ class Provenance(TypedDict, total=False):
     fingerprint: int  # of a folder's weights
     config: JsonObject  # its config.json
     generation: JsonObject  # its generation_config.json
+    context: int  # that the run would have had, where it chose a shorter one for its conversations
     parent: Parent
 
 
@@ -21,11 +22,6 @@ def half_dtype(config: JsonObject) -> str | None:
     """The half precision that a model was saved or trained in. jaxhp's wider exports record it."""
     dtypes = (config.get(key) for key in ("dtype", "torch_dtype", "original_dtype"))
     return min((dtype for dtype in dtypes if dtype in ("bfloat16", "float16")), default=None)
-
-
-def began_in_half(provenance: Provenance) -> bool:
-    """Whether its weights may lie just beside values of a half dtype, to which a cast would take them back."""
-    return bool(half_dtype(provenance.get("config", {})))
 
 
 def stop_tokens(provenance: Provenance) -> list[int]:

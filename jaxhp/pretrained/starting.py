@@ -8,7 +8,7 @@ from jaxhp.parallel.reshard import Read, from_host, read_stored
 from jaxhp.parallel.weights import Arrays
 from jaxhp.pretrained.hf_weights import Types
 from jaxhp.pretrained.model_source import ModelSource
-from jaxhp.pretrained.provenance import began_in_half
+from jaxhp.pretrained.provenance import half_dtype
 from jaxhp.pretrained.weights import ModelWeights
 from jaxhp.runtime import cluster
 from jaxhp.step.program import Program
@@ -19,10 +19,17 @@ def load_weights(source: ModelSource, program: Program) -> tuple[Arrays, Arrays]
     """The trained and the frozen parameters of a run from `init`, in stored form on the program's mesh."""
     if source.manifest:
         require_same_constants(program.task, source.path, source.manifest)
-    read, at_random = first_weights(source, program), began_in_half(source.provenance)
+    read, at_random = first_weights(source, program), source.rounds_at_random
     return read_stored(read, program.partition, program.mesh), read_stored(
         read, program.frozen, program.mesh, at_random
     )
+
+
+def rounds_at_random(source: ModelSource | None, program: Program) -> bool:
+    """How a new run's frozen weights were rounded for the devices. A fork has its parent's."""
+    if source and source.manifest and source.manifest.frozen and program.recipe.config.fork:
+        return source.manifest.frozen.get("at_random", False)
+    return bool(source and source.rounds_at_random)
 
 
 def first_weights(source: ModelSource | None, program: Program) -> Read:
@@ -46,7 +53,7 @@ def first_weights(source: ModelSource | None, program: Program) -> Read:
 def weights_for(source: ModelSource, program: Program) -> ModelWeights:
     """The model's weights, such that the program's casts keep what its adapters have learned."""
     dtypes = {name: rule.compute for name, rule in program.task.policy.items() if name in program.partition.declared}
-    return ModelWeights(source, dtypes if began_in_half(source.provenance) else None)
+    return ModelWeights(source, dtypes if half_dtype(source.provenance.get("config", {})) else None)
 
 
 def _initial(program: Program, like: Types) -> Arrays:

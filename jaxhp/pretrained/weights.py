@@ -13,7 +13,7 @@ from jaxhp.config.architecture import Architecture, resolve_architecture
 from jaxhp.config.families import FAMILIES
 from jaxhp.config.flat import Flat, build
 from jaxhp.errors import InputError
-from jaxhp.layers.dense import is_adapter
+from jaxhp.layers.dense import is_adapter, is_factor
 from jaxhp.layers.parameters import declarations
 from jaxhp.model.gpt import GPT
 from jaxhp.model.vocabulary import ROWS_SCALE
@@ -110,7 +110,7 @@ class ModelWeights:
 
     def adapters(self, mesh: Mesh | AbstractMesh) -> dict[str, np.ndarray]:
         """The factors of its adapters, on the host."""
-        names = [name for name in self.stored.types if name.endswith((".lora_a", ".lora_b"))]
+        names = list(filter(is_factor, self.stored.types))
         return {name: np.asarray(a, np.float32) for name, a in self._read_stored(self._whole(names, mesh)).items()}
 
     def _whole(self, names: list[str], mesh: Mesh | AbstractMesh) -> dict[str, jax.ShapeDtypeStruct]:

@@ -129,7 +129,7 @@ class Checkpointer:
             form = PlainForm(saved[0], saved[1], self._program.mesh)
             found = read_tree(path, "optimizer", form, manifest.checksums["optimizer"])
             state = {name: found[theirs] for name, theirs in names.items()}
-        is_new = manifest.code.get("optimizer", optimizer.fingerprint) != optimizer.fingerprint
+        is_new = manifest.code.get("optimizer") != optimizer.fingerprint  # or may be: format 2 records none
         if is_new or len(state) < len(like):
             for name, first in optimizer.first_rates.items():
                 if is_injected(name):

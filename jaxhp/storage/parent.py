@@ -17,6 +17,5 @@ def parent_at(checkpoint: str, manifest: Manifest) -> Parent:
     """A checkpoint of format 1 records no ancestors, so their steps are taken to be of its own size."""
     per_step = manifest.settings["batch.size"] * manifest.settings.get("model.context", 1)
     earlier = manifest.provenance.get("parent", {}).get("tokens", (manifest.batches - manifest.step) * per_step)
-    return Parent(
-        checkpoint=checkpoint, steps=manifest.batches, tokens=earlier + manifest.step * per_step - manifest.padding
-    )
+    tokens = earlier + manifest.step * per_step - (manifest.padding or 0)
+    return Parent(checkpoint=checkpoint, steps=manifest.batches, tokens=tokens)

@@ -3,7 +3,9 @@
 import time
 import uuid
 import zlib
+from collections.abc import Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -16,28 +18,44 @@ from jaxhp.errors import InputError
 from jaxhp.runtime import cluster
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.terminal import warn
-from jaxhp.training.setup import Job
+from jaxhp.training.merge import MergedSettings
+
+if TYPE_CHECKING:
+    from jaxhp.training.setup import Job
 
 # Each host may reach these by a path of its own; what they hold is compared instead.
 _PATHS = {key for key, rules in RULES.items() if "names" in rules}
 _FILESYSTEM_LAG_SECONDS = 90  # by default NFS remembers for up to 60 s that a folder was missing
 
 
-def require_same_job(job: Job) -> None:
+def require_same_job(job: "Job") -> None:
     if cluster.size() == 1:
         return
     facts = {key: value for key, value in job.recipe.in_force().items() if key not in _PATHS} | {
         "the parts given in code": sorted(job.recipe.own),
         "stop_after": job.recipe.config.stop_after,
         "profile": job.recipe.config.profile,
-        "whether out is given": job.directory is not None,
-        "the checkpoints in out": job.directory.steps() if job.directory else [],
-        "the model to start from": job.source.fingerprint() if job.source else None,
         "the content of data.train": job.corpus.fingerprint[:16],
         "the content of data.validation": _sampled(job.corpus.validation),
         "the number of validation sets": len(job.corpus.validation_parts),
         "data.tokenizer": job.tokenizer.identity[:16] if job.tokenizer else None,
     }
+    _require_same(facts)
+
+
+def require_same_start(merged: MergedSettings) -> None:
+    """Before the processes read a model together."""
+    if cluster.size() > 1:
+        directory, source = merged.directory, merged.source
+        facts = {
+            "whether out is given": directory is not None,
+            "the checkpoints in out": directory.steps() if directory else [],
+            "the model to start from": source and [bool(merged.config.fork), source.fingerprint()],
+        }
+        _require_same(facts)
+
+
+def _require_same(facts: Mapping[str, object]) -> None:
     first, *others = cluster.exchange(facts)
     for peer, theirs in enumerate(others, 1):
         if key := next((key for key in first | theirs if first.get(key) != theirs.get(key)), None):

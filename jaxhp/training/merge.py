@@ -106,7 +106,8 @@ def merge_settings(given: Flat, own: frozenset[str] = frozenset(), stored: Flat 
             source.manifest.require_model_code(own, name)
         elif own & {"model", "mlp"}:
             raise InputError(f"init is {name}, a Hugging Face model, whose weights fit only the built-in GPT.")
-        taken = (origin.from_fork if start.fork else origin.from_init)(source.settings, given)
+        theirs = source.settings_for_new_data if start.init or "data.train" in given else source.settings
+        taken = (origin.from_fork if start.fork else origin.from_init)(theirs, given)
         if start.fork and _takes_in_validation(given, source.settings):
             taken["data.validation"] = source.settings["data.validation"]
         inherited = inherited or {key: value for key, value in taken.items() if key not in given}

@@ -20,10 +20,11 @@ class Pace:
     """How far a run has come, and its speed over the last few steps. The GPT counts tokens, and another model examples.
 
     Attributes:
-      padding: the tokens of the steps so far that were only that, and count for nothing.
+      padding: the tokens of the steps so far that were only that, and count for nothing. None if the run began by
+        counting them, which it then goes on doing.
     """
 
-    def __init__(self, recipe: Recipe, device_kind: str, windows: int, padding: int = 0) -> None:
+    def __init__(self, recipe: Recipe, device_kind: str, windows: int, padding: int | None = 0) -> None:
         self.unit, self.per_step, self.padding = "examples", recipe.layout.batch, padding
         self._epochs_a_step, self._peak_pace = Fraction(recipe.layout.batch, windows), 0.0
         if recipe.gpt:
@@ -38,8 +39,10 @@ class Pace:
         """Takes in a step, with the `counts` that it measured."""
         measured = {name: round(float(count)) for name, count in (counts or {}).items()}
         self._last = measured.pop("tokens", self.per_step)
-        self.padding += self.per_step - self._last
-        return {"epoch": float(step * self._epochs_a_step), self.unit: step * self.per_step - self.padding, **measured}
+        if self.padding is not None:
+            self.padding += self.per_step - self._last
+        done = step * self.per_step - (self.padding or 0)
+        return {"epoch": float(step * self._epochs_a_step), self.unit: done, **measured}
 
     def after(self, seconds: float, steps_left: int) -> str:
         self._recent.append((self._last, seconds))

@@ -16,7 +16,6 @@ from jaxhp.config.yaml_file import as_config
 from jaxhp.data.examples import Indexed
 from jaxhp.errors import InputError, Interrupted, RunError, require_extra
 from jaxhp.model.custom import CustomGPT
-from jaxhp.pretrained.provenance import began_in_half
 from jaxhp.runtime import cluster
 from jaxhp.runtime.host import settings_restored
 from jaxhp.runtime.launch import start_runtime
@@ -161,7 +160,7 @@ def _train_in(
 ) -> tuple[int, "State"]:
     """Returns the step that the run has reached, and its state."""
     with cluster.no_timeout():
-        from jaxhp.pretrained.starting import first_weights
+        from jaxhp.pretrained.starting import first_weights, rounds_at_random
         from jaxhp.storage.checkpoints import Checkpointer
         from jaxhp.training.code import code_of
         from jaxhp.training.finished import refuse_what_is_not_done
@@ -197,7 +196,7 @@ def _train_in(
     say(f"{'run':<8}{directory.path}" + (f", resumed after step {start.step}" if start.step else ""))
     if program.frozen.declared and not start.frozen:  # now, as the model that they come from need not last
         with cluster.no_timeout():
-            read, at_random = first_weights(job.source, program), began_in_half(job.provenance)
+            read, at_random = first_weights(job.source, program), rounds_at_random(job.source, program)
             start = replace(start, frozen=checkpointer.save_frozen(directory, read, at_random))
     if job.source:
         job.source.release()

@@ -50,7 +50,7 @@ class Saver:
         if cluster.leads():
             self.directory.publish()
 
-    def save(self, state: State, step: int, samples: int, padding: int, verdict: Verdict) -> None:
+    def save(self, state: State, step: int, samples: int, padding: int | None, verdict: Verdict) -> None:
         """Starts to save that step, and returns. No step is tried twice, as a failed save may still be writing."""
         if step == self._begun_step:
             return

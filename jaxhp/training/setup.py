@@ -15,7 +15,7 @@ from jaxhp.config.origin import room_for_conversations
 from jaxhp.config.recipe import Recipe, resolve
 from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.corpus import Corpus
-from jaxhp.data.defaults import are_all_conversations, data_defaults
+from jaxhp.data.defaults import data_defaults, kinds_of
 from jaxhp.data.source import Batch
 from jaxhp.data.sources import choose_tokenizer, open_corpus
 from jaxhp.data.tokenizer import Tokenizer, load_saved
@@ -29,6 +29,7 @@ from jaxhp.storage.parent import parent_at
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.terminal import muted, say, warn
 from jaxhp.training import tuning
+from jaxhp.training.agreement import require_same_start
 from jaxhp.training.hardware import check_hardware
 from jaxhp.training.merge import MergedSettings, merge_settings
 from jaxhp.training.own import OwnParts
@@ -94,6 +95,7 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
     merged, corpus = _sized_for_data(merged, drafted, corpus_of) if is_tuning else (merged, corpus_of(merged))
     if config.epochs:
         merged = merged.with_defaults({"steps": tuning.steps_for(config.epochs, corpus, drafted(merged).layout.batch)})
+    require_same_start(merged)
     mesh, idle = make_mesh(mesh_shape, devices), len(devices) - mesh_shape.devices
     if is_tuning and (source := merged.source):
         if merged.is_free("precision.keep_fp32"):
@@ -130,7 +132,7 @@ def _sized_for_data(
     assert merged.source
     free = {key for key in ("steps", "model.context", "optimizer.lr") if merged.is_free(key)}
     free |= set() if tuning.gives_batch(merged.config.batch) else {"batch.size"}
-    if not merged.config.data.separate_documents or not are_all_conversations(merged.config.data):
+    if not merged.config.data.separate_documents or kinds_of(merged.config.data) != {True}:
         free.discard("model.context")  # there it decides what a token can see
     opened = merged
     if "model.context" in free:
@@ -138,6 +140,11 @@ def _sized_for_data(
     corpus, draft = corpus_of(opened), drafted(opened)
     if "steps" in free:
         merged = merged.with_defaults(tuning.sizes_for(corpus, draft, free))
+        try:
+            drafted(merged)
+        except InputError as error:
+            sizes = f"--batch.size {merged.config.batch.size} and --model.context {merged.config.model.context}"
+            raise InputError(f"{error} The size of the data led to {sizes}: give others to suit this layout.") from None
     elif "model.context" in free:
         context = max(merged.config.model.context, tuning.least_context(corpus, draft.architecture.context))
         merged = merged.with_defaults({"model.context": context})
@@ -182,6 +189,15 @@ def _provenance(merged: MergedSettings, corpus: Corpus, tokenizer: Tokenizer | N
                 provenance.pop(key, None)  # type: ignore[misc]
         elif not source.manifest and is_folder((base := source.base or source).files):
             provenance["fingerprint"] = base.fingerprint()
+    provenance.pop("context", None)
+    if source and "model.context" in merged.inherited:
+        usual = (
+            source.settings_for_new_data["model.context"]
+            if source.manifest
+            else room_for_conversations(source.settings)
+        )
+        if merged.config.model.context < usual:
+            provenance["context"] = usual
     if corpus.conversations and tokenizer:  # a base model's own stop token is not the one that ends a turn
         if not stop_tokens(provenance):
             provenance = stopping_at(provenance, tokenizer.eot)

@@ -32,7 +32,7 @@ class Start:
     frozen: Frozen | None = None  # the frozen weights that the run has saved
     spikes: SpikeRecord | None = None
     changed_after: int = 0  # as in the manifest
-    padding: int = 0  # likewise
+    padding: int | None = 0  # likewise
 
 
 def find_start(job: Job, program: Program, checkpointer: Checkpointer, steps: Sequence[int] | None = None) -> Start:

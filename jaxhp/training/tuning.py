@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -13,6 +14,9 @@ from jaxhp.config.settings import BatchSettings
 from jaxhp.data.corpus import Corpus
 from jaxhp.data.tokenizer import Tokenizer
 from jaxhp.pretrained.model_source import ModelSource
+
+if TYPE_CHECKING:  # this and the imports below load Flax, which a refusal of bad input should not wait for
+    from jaxhp.pretrained.new_tokens import NewTokens
 
 EPOCHS = 3
 LONG_EPOCH = 1000  # steps; data that gives more is passed over once
@@ -71,9 +75,21 @@ def prepared(
     """The model as a run starts from it, and `lora.tokens`: those that the recipe has, unless this `chooses` them."""
     tokens = recipe.config.lora.tokens
     if tokenizer:
-        source, new = _with_new_tokens(source, tokenizer, corpus, mesh)
-        tokens = sorted({*new, *_adapted_tokens(source)}) if chooses else tokens
+        new = _new_tokens(source, tokenizer, corpus, mesh)
+        tokens = sorted({*new.tokens, *_adapted_tokens(source)}) if chooses else tokens
+        starts = {name: rows.only(_may_change(name, recipe, tokens, new)) for name, rows in new.starts.items()}
+        source = replace(source, rows=(*source.rows, {name: rows for name, rows in starts.items() if rows.tokens}))
     return replace(source, keeps_adapters=_can_keep_adapters(source, recipe, tokens)), tokens
+
+
+def _may_change(table: str, recipe: Recipe, lora_tokens: list[int], new: "NewTokens") -> list[int]:
+    """A row that the model had stays as it is unless it trains. An adapter could not hold the change."""
+    from jaxhp.model.lora import declare
+
+    if recipe.config.lora.rank:
+        return lora_tokens
+    is_frozen = recipe.config.freeze and "mlp" not in recipe.own and not declare(recipe)[table].trains
+    return new.added if is_frozen else new.tokens
 
 
 def _adapted_tokens(source: ModelSource) -> set[int]:
@@ -82,9 +98,7 @@ def _adapted_tokens(source: ModelSource) -> set[int]:
     return {*source.settings.get("lora.tokens", []), *(token for one in rows for token in one.tokens)}
 
 
-def _with_new_tokens(
-    source: ModelSource, tokenizer: Tokenizer, corpus: Corpus, mesh: Mesh
-) -> tuple[ModelSource, list[int]]:
+def _new_tokens(source: ModelSource, tokenizer: Tokenizer, corpus: Corpus, mesh: Mesh) -> "NewTokens":
     from jaxhp.pretrained.adapter import TABLES
     from jaxhp.pretrained.new_tokens import find_new_tokens
     from jaxhp.pretrained.weights import ModelWeights
@@ -93,13 +107,13 @@ def _with_new_tokens(
     tables = {}
     for name in weights.stored.types.keys() & TABLES:
         like = weights.stored.types[name].update(shape=(source.settings["model.vocab"], source.settings["model.width"]))
-        tables[name] = np.asarray(weights.read({name: like.update(sharding=whole)})[name], np.float32)
-    new = find_new_tokens(tables, source.tokenizer(None) or tokenizer, tokenizer, corpus.train)
-    return replace(source, rows=(*source.rows, new.starts)), new.tokens
+        tables[name] = np.asarray(weights.read({name: like.update(sharding=whole)})[name])
+    return find_new_tokens(tables, source.tokenizer(None) or tokenizer, tokenizer, corpus.train)
 
 
 def _can_keep_adapters(source: ModelSource, recipe: Recipe, tokens: list[int]) -> bool:
     """Whether the run's adapters have room for all that the model's own change, so that they can go on from those."""
+    from jaxhp.layers.dense import is_factor
     from jaxhp.model.lora import declare
     from jaxhp.pretrained.weights import ModelWeights
 
@@ -110,5 +124,6 @@ def _can_keep_adapters(source: ModelSource, recipe: Recipe, tokens: list[int]) -
     if not _adapted_tokens(source) <= set(tokens):
         return False
     ours, theirs = declare(recipe), ModelWeights(source).stored.types
-    factors = [name for name in theirs if name.endswith((".lora_a", ".lora_b"))]
-    return all(name in ours and np.less_equal(theirs[name].shape, ours[name].shape).all() for name in factors)
+    return all(
+        name in ours and np.less_equal(theirs[name].shape, ours[name].shape).all() for name in filter(is_factor, theirs)
+    )

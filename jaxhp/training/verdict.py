@@ -91,7 +91,8 @@ class Verdict:
                     now = f"{loss:.4g}" if math.isfinite(loss) else "not finite"
                     cause = (
                         f"the loss ends far above where it began: on the first batch it was {began['opening'][0]:.4g}, "
-                        f"and is {now} after step {step}. Lower the learning rate, in a new run."
+                        f"and is {now} after step {step}. Lower the learning rate, in a new run. If the loss is meant "
+                        "to rise, set spikes.action off there."
                     )
                     return self.fail(cause, step)
             began["above"] = []

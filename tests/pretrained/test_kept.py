@@ -65,6 +65,14 @@ def test_rounding_at_random_keeps_the_mean_and_the_values_that_fit(dtype):
     np.testing.assert_array_equal(np.asarray(rounded(every.astype("f4"), dtype, 5)).view("u2"), every.view("u2"))
 
 
+def test_a_fine_tune_is_rounded_at_random_whatever_its_config_calls_the_base(base, data, tmp_path):
+    upcast = shutil.copytree(base, tmp_path / "upcast")
+    (upcast / "config.json").write_text((base / "config.json").read_text().replace("bfloat16", "float32"))
+    run = train(tmp_path / "run", f"--init {upcast} --data.train {data} --steps 2 --optimizer.lr 1e-4")
+    half = jaxhp.load(run).export(tmp_path / "half", dtype="bfloat16")
+    assert share_kept(weights_of(base), weights_of(run), weights_of(half)) == pytest.approx(1, abs=0.15)
+
+
 def test_a_bfloat16_export_keeps_the_change_and_the_bits_of_all_else(base, first, tmp_path):
     before, tuned = weights_of(base), weights_of(first)
     assert share_kept(before, tuned, {name: a.astype(ml_dtypes.bfloat16) for name, a in tuned.items()}) < 0.7
@@ -160,6 +168,10 @@ def test_tokens_that_the_model_never_saw_start_well_and_train(tmp_path):
         mean = np.delete(tensors[key][: chats.VOCAB], [chats.START, chats.TURN], 0).mean(0)
         moved = np.abs(tuned[key][new] - [mean, tensors[key][chats.END], mean]).max(1)
         assert (moved > 1e-4).all() and (moved < 0.05).all()
+    start = {"init": str(base), "data": {"train": [str(data)], "tokenizer": str(more)}, "mesh": "1x1x1"}
+    for settings, changed in ({"lora": {"rank": 2, "tokens": [3]}}, None), ({"freeze": ["tokens"]}, [chats.VOCAB]):
+        starts = set_up(flatten(start | settings)).source.rows[-1].get("tokens.embedding")
+        assert (starts and starts.tokens) == changed  # a row that does not train keeps what the model had in it
 
 
 def chosen(**settings):
@@ -182,6 +194,21 @@ def test_a_fine_tune_makes_a_few_epochs_in_steps_that_suit_its_data(base, first,
         assert chosen(**start(8, "y" * 100, first), **length)[0][2] == 128
     monkeypatch.setattr("jaxhp.training.tuning.LONG_EPOCH", 8)
     assert chosen(**start(72))[0][0] == 9
+
+
+def test_the_short_context_that_a_run_chose_is_for_its_own_data_alone(base, data, tmp_path):
+    assert main(f"train --init {base} --data.train {data} --epochs 0.1 --mesh 1x1x1 --out {tmp_path}/run".split()) == 0
+    run, longer = (
+        str(tmp_path / "run"),
+        chats.write_lines(tmp_path / "b.jsonl", [{"messages": chats.turns("a", "b" * 99)}] * 2),
+    )
+    assert find_model(run).settings["model.context"] == chosen(fork=run)[0][2] == 32
+    assert jaxhp.load(run).evaluate(longer, mesh="1x1x1").tokens == 2 * (99 + 2)
+    (long_text := tmp_path / "a.txt").write_text(runs.TEXT * 4)
+    assert chosen(init=run, data={"train": [str(long_text)]})[0][2] == 2048
+    assert chosen(fork=run, data={"train": [str(longer)]})[0][2] == 2048
+    with pytest.raises(jaxhp.InputError, match=r"size of the data led to --batch\.size 8"):
+        chosen(init=run, data={"train": [str(data)]}, mesh="data=16")
 
 
 def test_epochs_stand_in_for_steps_also_in_a_file_and_on_a_resume(text, tmp_path, monkeypatch, refusal):

@@ -63,6 +63,22 @@ def test_a_run_resumes_with_the_recorded_metrics(tmp_path, name):
                 assert line[key] == (value and pytest.approx(value, rel=1e-5, abs=0)), f"{key} of step {line['step']}"
 
 
+def test_a_fork_of_a_lora_run_resumes_with_the_frozen_weights_that_it_began_with(tmp_path):
+    """The parent rounded them to the nearest."""
+    data = {"train": [HERE / "format-2/prepared-chats"]}
+    fork = {
+        "fork": HERE / "format-2/lora",
+        "steps": 2,
+        "mesh": "1x1x1",
+        "data": data,
+        "precision": {"compute": "bfloat16"},
+    }
+    for name, stops in {"whole": [2], "parts": [1, 2]}.items():
+        for stop in stops:
+            jaxhp.train(jaxhp.Config(out=tmp_path / name, stop_after=stop, **fork))
+    runs.assert_same_checkpoint(*(tmp_path / name / "checkpoints/2" for name in ("whole", "parts")))
+
+
 def test_a_run_keeps_its_older_reading_only_of_the_same_files(tmp_path, capsys):
     run, names = shutil.copytree(HERE / "format-2/raw", tmp_path / "run"), RUNS["format-2/raw"]
     for _ in range(2):  # the second start finds a checkpoint of today's format

@@ -14,6 +14,7 @@ from flax import nnx
 import jaxhp
 from jaxhp.cli import main
 from jaxhp.config.flat import build
+from jaxhp.spmd.fingerprint import fingerprint
 from jaxhp.storage.checkpoints import Checkpointer
 from jaxhp.storage.run_directory import RunDirectory
 from jaxhp.training.rise import Rise
@@ -163,6 +164,18 @@ def test_a_finished_run_refuses_other_code_and_takes_the_same_written_otherwise(
             regress(tmp_path, optimizer, parts | other)
     with_metric = {"loss": lambda net, one: (scaled(2)(net, one), {"size": one["x"].sum()})}
     assert regress(tmp_path, optax.adam(0.1), with_metric, mesh="2x1x1") == first
+
+
+def test_a_fingerprint_tells_operands_and_the_order_of_weights_apart():
+    losses = [
+        lambda one: (one["a"] * np.float32([1, 5]) - one["b"]).sum(),
+        lambda one: (one["b"] * np.float32([1, 5]) - one["a"]).sum(),
+        lambda one: (one["a"] * np.float32([5, 1]) - one["b"]).sum(),
+        lambda one: (one["a"] * np.float32([1, -5]) - one["b"]).sum(),
+        lambda one: jnp.sum(jnp.asarray(one["a"])[:1]),
+        lambda one: jnp.sum(jnp.asarray(one["a"])[1:]),
+    ]
+    assert len({fingerprint(loss, dict.fromkeys("ab", np.ones(2, "f4"))) for loss in losses}) == len(losses)
 
 
 FALLING = optax.linear_schedule(0.02, 0, 4)
