@@ -139,12 +139,24 @@ MARKS = {"train": False, "loss_weight": 0.0, "label": False, "training": False, 
         (said([{"role": "tool", "content": {"x": 1}}, reply()]), 'user:a.tool:{"x": 1}.assistant:[b.]'),
         (said([reply()], chat_template_kwargs={"mode": "brief "}), f"brief {PLAIN}"),
         ({"input_ids": [*b"abcde"], "labels": [-100, 98, -100, 100, -100]}, "a[b]c[d]"),
+        ({"text": "abc", "input_ids": [*b"abc"], "labels": [-100, -100, 99]}, "ab[c]"),
         ({"input_ids": [*b"-abc"], "attention_mask": [0, 1, 1, 1], "completion_mask": [0, 0, 0, 1]}, "ab[c]"),
     ],
 )
 def test_other_trainers_forms_mean_what_they_do_there(tmp_path, record, expected):
     tokenizer = str(chats.write_tokenizer(tmp_path / "tokenizer", CALLING))
     assert spelled(opened(write_lines(tmp_path / "a.jsonl", [record]), tokenizer).train, tokenizer) == [expected]
+
+
+def test_a_text_whose_record_says_not_to_train_is_left_out_and_counted(tmp_path, capsys):
+    records = [
+        {"text": "a" * 9, "train": False},
+        {"text": "b" * 9, "label": False},
+        {"text": "c" * 9, "loss_weight": 0},
+    ]
+    source = corpus(write_lines(tmp_path / "a.jsonl", records), context=8).train
+    assert source.batch(np.arange(len(source))).ids.tolist() == [[*b"b" * 9]]
+    assert "2 texts in" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("written", [list, json.dumps])

@@ -16,7 +16,7 @@ _IGNORED = -100  # as a label
 
 def plain_renderings(record: dict, field: str, template: ChatTemplate) -> list[Rendering] | None:
     """None if the record is for the template. Raises ValueError, whose text continues a sentence that names a line."""
-    if record.get("input_ids") is not None and (field == "input_ids" or record.get(field) is None):
+    if record.get("input_ids") is not None and not has_messages(record, field):
         return _from_ids(record, template.tokenizer)
     prompt, completion = record.get("prompt"), record.get("completion")
     if messages_field(record, field) or has_messages(record, "prompt"):
