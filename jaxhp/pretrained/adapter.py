@@ -143,7 +143,10 @@ def _require_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -
 def _scale(config: JsonObject, module: str, rank: int) -> float:
     patterns = config.get("alpha_pattern") or {}
     matching = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return next(matching, config.get("lora_alpha", 8)) / (rank**0.5 if config.get("use_rslora") else rank)
+    alpha = next(matching, config.get("lora_alpha", 8))
+    if not isinstance(alpha, int | float) or not np.isfinite(alpha):
+        raise ValueError(f"its lora_alpha is {alpha!r:.40}, and not a number")
+    return alpha / (rank**0.5 if config.get("use_rslora") else rank)
 
 
 def _factors(a: np.ndarray, b: np.ndarray, scale: float, place: Place, transposed: bool) -> list[np.ndarray]:
