@@ -165,9 +165,10 @@ class Export:
                 "run merged, which needs nothing from there."
             )
         if not name:
+            origin = self._source.settings.get("init", "what the run started from")
             warn(
-                "the adapter's base is not a whole Hugging Face model. Export the model that its first LoRA run "
-                "started from, and give that to peft.PeftModel.from_pretrained."
+                f"the adapter's base is not a whole Hugging Face model. Export {origin}, or if this run went on from "
+                "its adapters then their base, and give that to peft.PeftModel.from_pretrained."
             )
         return name
 

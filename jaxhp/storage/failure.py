@@ -24,7 +24,7 @@ def way_back(directory: RunDirectory, failure: Failure) -> str:
     """A sentence on the last good checkpoint."""
     good = [step for step in directory.steps() if step < failure["before"]]
     if not good:
-        return "No checkpoint is from before the trouble."
+        return "No checkpoint is from before the trouble, so start again with a new --out."
     return f"The last good checkpoint is {shlex.quote(directory.spelled_out(str(directory.checkpoint(good[-1]))))}"
 
 

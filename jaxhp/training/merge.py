@@ -39,6 +39,11 @@ class MergedSettings:
         """With more settings that the user did not give."""
         return replace(self, config=build(given_in(self.config) | chosen), inherited=self.inherited | chosen)
 
+    @property
+    def is_tuning(self) -> bool:
+        """Whether the built-in GPT is about to start from `init`."""
+        return bool(self.source and self.config.init and "model" not in self.own)
+
     def is_free(self, key: str) -> bool:
         """Whether a new run may choose this setting: the user did not give it, and an earlier attempt stored none."""
         return key not in self.stored and (key in self.inherited or key not in given_in(self.config))
@@ -104,6 +109,8 @@ def merge_settings(given: Flat, own: frozenset[str] = frozenset(), stored: Flat 
             raise InputError(f"fork is {name}, which has no optimizer state. Use --init for a Hugging Face model.")
         if source.manifest:
             source.manifest.require_model_code(own, name)
+            if start.init and source.run and source.manifest.step < source.settings["steps"]:
+                warn(f"the run in {name} is only at step {source.manifest.step} of {source.settings['steps']}.")
         elif own & {"model", "mlp"}:
             raise InputError(f"init is {name}, a Hugging Face model, whose weights fit only the built-in GPT.")
         theirs = source.settings_for_new_data if start.init or "data.train" in given else source.settings
@@ -144,16 +151,22 @@ def _takes_in_validation(given: Flat, parent: Flat) -> bool:
 
 def _without_origin(given: Flat, stored: Flat, step: int) -> Flat:
     """A run with a checkpoint has started. The command that started it resumes it."""
+    is_finished = step >= (stored | given).get("steps", step + 1)
     for key in given.keys() & {"init", "fork"}:
-        was = stored.get(key, "")
-        its_run = os.path.dirname(os.path.dirname(was))  # of RUN/checkpoints/STEP
-        if {given[key], absolute(given[key])} & {was, its_run}:
+        was, names = stored.get(key, ""), {given[key], absolute(given[key])}
+        its_run, its_step = os.path.dirname(os.path.dirname(was)), os.path.basename(was)  # of RUN/checkpoints/STEP
+        if key == "init" and is_finished and its_run in names:
+            newest = open_run(its_run).steps()[-1:]
+            if newest and its_step != str(newest[0]):
+                raise InputError(
+                    f"init is {given[key]}, which is at step {newest[0]}, but the finished run in --out began from its "
+                    f"step {its_step}. Choose a new --out."
+                )
+        if names & {was, its_run}:
             continue
         if key == "fork":
             raise InputError(f"fork is {given[key]}, but --out holds a run that is no fork of it. Choose a new --out.")
-        if step >= (stored | given).get(
-            "steps", step + 1
-        ):  # or else it may be the same model, in this job's own folder
+        if is_finished:  # or else it may be the same model, in this job's own folder
             raise InputError(f"init is {given[key]}, but the finished run in --out had another. Choose a new --out.")
         warn(f"--init {given[key]} is ignored: the run in --out goes on from its checkpoint.")
     return {key: value for key, value in given.items() if key not in ("init", "fork")}

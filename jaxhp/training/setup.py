@@ -1,7 +1,6 @@
 """From settings to a checked job. Refusals of bad input come from here, before anything compiles."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import cast
 
 import jax
@@ -11,13 +10,13 @@ from jax.sharding import Mesh
 from jaxhp.config.exact import refuse_other_bits
 from jaxhp.config.flat import Flat
 from jaxhp.config.layout import parse_mesh
-from jaxhp.config.origin import room_for_conversations
-from jaxhp.config.recipe import Recipe, resolve
+from jaxhp.config.origin import LONGEST_CONTEXT
+from jaxhp.config.recipe import Recipe
 from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.corpus import Corpus
-from jaxhp.data.defaults import data_defaults, kinds_of
+from jaxhp.data.defaults import data_defaults
 from jaxhp.data.source import Batch
-from jaxhp.data.sources import choose_tokenizer, open_corpus
+from jaxhp.data.sources import choose_tokenizer
 from jaxhp.data.tokenizer import Tokenizer, load_saved
 from jaxhp.errors import InputError
 from jaxhp.files.hub import is_folder
@@ -27,12 +26,14 @@ from jaxhp.runtime import cluster
 from jaxhp.runtime.devices import find_devices, make_mesh
 from jaxhp.storage.parent import parent_at
 from jaxhp.storage.run_directory import RunDirectory
-from jaxhp.terminal import muted, say, warn
-from jaxhp.training import tuning
+from jaxhp.terminal import say, warn
 from jaxhp.training.agreement import require_same_start
+from jaxhp.training.drafts import Drafts
 from jaxhp.training.hardware import check_hardware
 from jaxhp.training.merge import MergedSettings, merge_settings
 from jaxhp.training.own import OwnParts
+from jaxhp.training.sizing import sized
+from jaxhp.training.tuning import ready_to_tune
 
 
 @dataclass(frozen=True)
@@ -79,30 +80,12 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
         merged = _with_data_defaults(merged, tokenizer)
     resumed = merged.directory.newest_manifest() if merged.directory else None
     own_device, vocab = jax.local_devices(backend=devices[0].platform)[0], tokenizer.vocab if tokenizer else None
-
-    def drafted(merged: MergedSettings) -> Recipe:
-        """It checks the settings, and tries nothing on a device."""
-        return resolve(merged.config, mesh_shape, own_device.platform, vocab, merged.inherited, merged.own)
-
-    def corpus_of(merged: MergedSettings) -> Corpus:
-        draft = drafted(merged)
-        if own.data is not None:
-            return own.corpus(draft)
-        arch = draft.architecture
-        return open_corpus(draft.config.data, tokenizer, arch.context, arch.vocab, resumed.data if resumed else None)
-
-    is_tuning = bool(merged.source and config.init and "model" not in merged.own)
-    merged, corpus = _sized_for_data(merged, drafted, corpus_of) if is_tuning else (merged, corpus_of(merged))
-    if config.epochs:
-        merged = merged.with_defaults({"steps": tuning.steps_for(config.epochs, corpus, drafted(merged).layout.batch)})
+    drafts = Drafts(mesh_shape, own_device.platform, tokenizer, own, resumed.data if resumed else None)
+    merged, corpus = sized(merged, drafts)
     require_same_start(merged)
     mesh, idle = make_mesh(mesh_shape, devices), len(devices) - mesh_shape.devices
-    if is_tuning and (source := merged.source):
-        if merged.is_free("precision.keep_fp32"):
-            merged = merged.with_defaults(tuning.precision_for(drafted(merged), source))
-        chooses = bool(config.lora.rank) and merged.is_free("lora.tokens")
-        source, tokens = tuning.prepared(source, drafted(merged), tokenizer, corpus, mesh, chooses)
-        merged = replace(merged.with_defaults({"lora.tokens": tokens} if chooses else {}), source=source)
+    if merged.is_tuning:
+        merged = ready_to_tune(merged, drafts, corpus, mesh)
     recipe = merged.recipe(mesh_shape, own_device, vocab)
     if resumed and stored is None:
         refuse_other_bits(resumed.settings, recipe.in_force(), recipe.platform)
@@ -123,40 +106,6 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
         provenance=provenance,
         inherited=merged.inherited,
     )
-
-
-def _sized_for_data(
-    merged: MergedSettings, drafted: Callable[[MergedSettings], Recipe], corpus_of: Callable[[MergedSettings], Corpus]
-) -> tuple[MergedSettings, Corpus]:
-    """Unless `steps` is given, a fine-tune makes a few epochs, in steps that are small enough to be many."""
-    assert merged.source
-    free = {key for key in ("steps", "model.context", "optimizer.lr") if merged.is_free(key)}
-    free |= set() if tuning.gives_batch(merged.config.batch) else {"batch.size"}
-    if not merged.config.data.separate_documents or kinds_of(merged.config.data) != {True}:
-        free.discard("model.context")  # there it decides what a token can see
-    opened = merged
-    if "model.context" in free:
-        opened = merged.with_defaults({"model.context": room_for_conversations(merged.source.settings)})
-    corpus, draft = corpus_of(opened), drafted(opened)
-    if "steps" in free:
-        merged = merged.with_defaults(tuning.sizes_for(corpus, draft, free))
-        try:
-            drafted(merged)
-        except InputError as error:
-            sizes = f"--batch.size {merged.config.batch.size} and --model.context {merged.config.model.context}"
-            raise InputError(f"{error} The size of the data led to {sizes}: give others to suit this layout.") from None
-    elif "model.context" in free:
-        context = max(merged.config.model.context, tuning.least_context(corpus, draft.architecture.context))
-        merged = merged.with_defaults({"model.context": context})
-    if merged.config.model.context != draft.architecture.context:
-        with muted(True):  # the same conversations, of which all has been said
-            corpus = corpus_of(merged)
-    if "steps" in free:
-        batch = drafted(merged).layout.batch
-        steps = tuning.steps_for(merged.config.epochs or tuning.usual_epochs(corpus, batch), corpus, batch)
-        rate = {"optimizer.lr": tuning.rate_for(merged.config.optimizer.lr, steps)} if "optimizer.lr" in free else {}
-        merged = merged.with_defaults({"steps": steps} | rate)
-    return merged, corpus
 
 
 def _with_room_for(tokenizer: Tokenizer | None, merged: MergedSettings) -> MergedSettings:
@@ -191,11 +140,8 @@ def _provenance(merged: MergedSettings, corpus: Corpus, tokenizer: Tokenizer | N
             provenance["fingerprint"] = base.fingerprint()
     provenance.pop("context", None)
     if source and "model.context" in merged.inherited:
-        usual = (
-            source.settings_for_new_data["model.context"]
-            if source.manifest
-            else room_for_conversations(source.settings)
-        )
+        usual = source.settings_for_new_data["model.context"]
+        usual = usual if source.manifest else min(usual, LONGEST_CONTEXT)
         if merged.config.model.context < usual:
             provenance["context"] = usual
     if corpus.conversations and tokenizer:  # a base model's own stop token is not the one that ends a turn

@@ -24,6 +24,8 @@ def announce(job: Job, program: Program) -> None:
         rows["muon"] = "for the blocks' matrices, with AdamW for the rest"
     if job.source:
         rows["fork" if recipe.config.fork else "init"] = job.source.name
+        if recipe.config.init and (job.source.adapter or job.source.settings.get("lora.rank")):
+            rows["init"] += "" if job.source.keeps_adapters else ", with its adapters merged"
     if job.source and recipe.config.init and (chosen := _chosen_for_init(job)):
         rows["chosen"] = chosen
     for name, text in rows.items():
@@ -36,7 +38,7 @@ def announce(job: Job, program: Program) -> None:
         job.source and recipe.gpt and recipe.gpt.vocab > job.source.settings.get("model.vocab", recipe.gpt.vocab)
     )
     if has_grown and not {"tokens.embedding", "tokens.lora_rows"} & program.partition.declared.keys():
-        warn("freeze covers the embedding, so the added tokens do not learn: they stay at the mean of the others.")
+        warn("the embedding is frozen, so the added tokens do not learn: they stay at the mean of the others.")
     schedule = recipe.schedule
     if recipe.config.steps > schedule.decay and schedule.kind != "constant":
         warn(

@@ -1,6 +1,5 @@
-"""What a run from `init` chooses by looking at its data and at its model's weights."""
+"""What a run from `init` chooses by looking at its model's weights: new tokens, and adapters to go on from."""
 
-import math
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -10,63 +9,26 @@ from jax.sharding import Mesh
 
 from jaxhp.config.flat import Flat
 from jaxhp.config.recipe import Recipe
-from jaxhp.config.settings import BatchSettings
 from jaxhp.data.corpus import Corpus
 from jaxhp.data.tokenizer import Tokenizer
 from jaxhp.pretrained.model_source import ModelSource
+from jaxhp.training.drafts import Drafts
+from jaxhp.training.merge import MergedSettings
 
 if TYPE_CHECKING:  # this and the imports below load Flax, which a refusal of bad input should not wait for
     from jaxhp.pretrained.new_tokens import NewTokens
 
-EPOCHS = 3
-LONG_EPOCH = 1000  # steps; data that gives more is passed over once
-ENOUGH_STEPS = 200  # for which the usual rates are meant
-LEAST_BATCH = 8  # which the usual host's devices divide. No default may follow from the mesh
-LEAST_CONTEXT = 16
-MOST_SPEED_UP = 5  # of the rate, in a run that has too few steps
 
-
-def steps_for(epochs: float, corpus: Corpus, batch: int) -> int:
-    return max(math.ceil(round(epochs * len(corpus.train) / batch, 6)), 1)
-
-
-def usual_epochs(corpus: Corpus, batch: int) -> int:
-    return 1 if len(corpus.train) > LONG_EPOCH * batch else EPOCHS
-
-
-def least_context(corpus: Corpus, most: int) -> int:
-    """The shortest power of two that cuts no conversation shorter than `most` does."""
-    return min(max(1 << (corpus.longest - 2).bit_length(), LEAST_CONTEXT), most)
-
-
-def sizes_for(corpus: Corpus, recipe: Recipe, free: set[str]) -> Flat:
-    """Halves the batch, and then the context of conversations, until the run has enough steps to learn in.
-
-    Only the settings in `free` are chosen.
-    """
-    batch, context = recipe.layout.batch, recipe.architecture.context
-    tokens = (recipe.config.epochs or EPOCHS) * len(corpus.train) * context
-    shortest = least_context(corpus, context) if "model.context" in free else context
-    while "batch.size" in free and batch > LEAST_BATCH and tokens < ENOUGH_STEPS * batch * context:
-        batch //= 2
-    while context > shortest and tokens < ENOUGH_STEPS * batch * context:
-        context = max(context // 2, shortest)
-    return {key: value for key, value in {"batch.size": batch, "model.context": context}.items() if key in free}
-
-
-def gives_batch(batch: BatchSettings) -> bool:
-    return bool("size" in batch.model_fields_set or batch.local or (batch.micro and batch.accumulation))
-
-
-def rate_for(usual: float, steps: int) -> float:
-    """A run with too few steps takes longer ones."""
-    return float(f"{usual * min(max(ENOUGH_STEPS / steps, 1) ** 0.5, MOST_SPEED_UP):.1g}")
-
-
-def precision_for(recipe: Recipe, source: ModelSource) -> Flat:
-    """A pretrained GPT-2's logits lie near -100, where bfloat16's values are 0.5 apart."""
+def ready_to_tune(merged: MergedSettings, drafts: Drafts, corpus: Corpus, mesh: Mesh) -> MergedSettings:
+    """With the model as the run starts from it, and the settings that follow from its weights."""
+    source, recipe = merged.source, drafts.recipe(merged)
+    assert source
+    # A pretrained GPT-2's logits lie near -100, where bfloat16's values are 0.5 apart.
     is_coarse = (recipe.architecture.family, recipe.compute) == ("gpt2", "bfloat16") and "config" in source.provenance
-    return {"precision.keep_fp32": ["Logits"]} if is_coarse else {}
+    chosen: Flat = {"precision.keep_fp32": ["Logits"]} if is_coarse and merged.is_free("precision.keep_fp32") else {}
+    chooses = bool(recipe.config.lora.rank) and merged.is_free("lora.tokens")
+    source, tokens = prepared(source, recipe, drafts.tokenizer, corpus, mesh, chooses)
+    return replace(merged.with_defaults(chosen | ({"lora.tokens": tokens} if chooses else {})), source=source)
 
 
 def prepared(

@@ -192,7 +192,7 @@ def test_a_fine_tune_makes_a_few_epochs_in_steps_that_suit_its_data(base, first,
     assert chosen(**start(72), steps=10)[0] == [10, 32, 2048, 2e-4]
     for length in {}, {"steps": 10}:  # the first run's context would cut these
         assert chosen(**start(8, "y" * 100, first), **length)[0][2] == 128
-    monkeypatch.setattr("jaxhp.training.tuning.LONG_EPOCH", 8)
+    monkeypatch.setattr("jaxhp.training.sizing.LONG_EPOCH", 8)
     assert chosen(**start(72))[0][0] == 9
 
 

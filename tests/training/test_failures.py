@@ -146,6 +146,14 @@ def test_a_finished_run_refuses_what_would_have_changed_it(tmp_path, text, refus
     assert stand_in.resume(tmp_path, "--mesh 2x1x1 --checkpoint.every 3 --spikes.window 64") == 0
 
 
+def test_a_finished_second_stage_is_refused_once_its_first_has_gone_on(tmp_path, text, refusal, no_compiling, capsys):
+    stand_in.train(tmp_path / "first", text, "--stop-after 5")
+    second = stand_in.arguments(tmp_path / "second", text, f"--init {tmp_path / 'first'}")
+    assert main(second) == main(second) == 0 and "only at step 5 of 12" in capsys.readouterr().err
+    assert stand_in.resume(tmp_path / "first") == 0
+    assert "began from its step 5" in refusal(second)
+
+
 def test_a_finished_run_refuses_other_code_and_takes_the_same_written_otherwise(tmp_path):
     def scaled(factor):
         return lambda model, example: factor * spiking.loss(model, example)
