@@ -34,6 +34,7 @@ RUNS = {  # and their data
     # Today's reading differs: a long conversation, masks, a dropped call, doubled tokens, and a folder's test/.
     "format-2/raw": ["format-2/raw-chats.jsonl", "format-2/raw-texts"],
     "format-3/exact": ["format-1/prepared"],  # the same, with a signature and `parallel.attention`
+    "format-3/rows": ["format-2/prepared-chats"],  # a second LoRA stage with `lora.tokens`, and `frozen/` in parts
 }
 CODE = {"format-2/own-model": parts.own_model, "format-2/custom-gpt": parts.custom_gpt}
 
