@@ -74,7 +74,7 @@ def _trained(job: Job, program: Program) -> str:
     if job.source and job.source.keeps_adapters:
         adapters += ", which go on from the model's own"
     if (tokens := job.recipe.config.lora.tokens) and job.tokenizer:
-        adapters += f", and in the rows of {and_more([job.tokenizer.decode([token]) for token in tokens])}"
+        adapters += f", and in the rows of {and_more([repr(job.tokenizer.decode([token])) for token in tokens])}"
     return f"{program.partition.parameters:,} parameters ({share:.2%}){adapters}; the rest are frozen"
 
 
