@@ -63,21 +63,19 @@ def test_the_built_in_attention_and_loss_written_as_own_parts_give_its_gradients
     tiny.assert_same_gradients(found, {name: 2 * leaf for name, leaf in expected.items()})
 
 
-def test_an_own_attention_gets_the_window_and_the_documents_as_a_mask_or_is_refused():
+@pytest.mark.parametrize("mesh", ["1x1x1", pytest.param("data=2,tensor=2,context=2", marks=pytest.mark.slow)])
+def test_an_own_attention_gets_the_window_and_the_documents_as_a_mask_or_is_refused(mesh):
     def masked(q, k, v, head, mask):
         return jax.nn.dot_product_attention(q[:, None], k[:, None], v[:, None], mask=mask[None])[:, 0]
 
     def program(attention):
-        return Program(
-            GPTTask(built_in.recipe, built_in.task.kernel, jaxhp.CustomGPT(attention=attention)),
-            built_in.recipe,
-            built_in.mesh,
-        )
+        like = tiny.program(mesh, **settings)
+        task = GPTTask(like.recipe, like.task.kernel, jaxhp.CustomGPT(attention=attention))
+        return Program(task, like.recipe, like.mesh)
 
-    settings = {"model__sliding_window": 4, "model__window_pattern": "SF", "model__window_rope_theta": 9.0}
-    built_in = tiny.program(
-        model__family="gemma3", model__layers=2, model__dropout=0.0, data__separate_documents=True, **settings
-    )
+    settings = {"model__family": "gemma3", "model__layers": 2, "model__dropout": 0.0, "data__separate_documents": True}
+    settings |= {"model__sliding_window": 4, "model__window_pattern": "SF", "model__window_rope_theta": 9.0}
+    built_in = tiny.program(**settings)
     tiny.assert_same_gradients(tiny.loss_and_gradients(program(masked))[1], tiny.loss_and_gradients(built_in)[1])
     with pytest.raises(jaxhp.InputError, match="takes no mask"):
         tiny.loss_and_gradients(program(softmax_attention))
