@@ -23,17 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names: tuple[str, ...] = (
-        "prompt",
-        "tokens",
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "repetition_penalty",
-        "seed",
-    )
-    names += ("chat", "system", "mesh")
+    drawing = ("tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")
+    names = ("prompt", "chat", "system", "mesh", *drawing)
     completion = load_model(arguments).stream(**{name: getattr(arguments, name) for name in names})
     for piece in completion:
         answer(piece, end="")

@@ -4,7 +4,6 @@ Arrays are `[batch, position, head, channel]`, as the projections leave them. Ke
 queries, each shared by a group.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -20,8 +19,7 @@ def attend(
     kernel: str, q: Array, k: Array, v: Array, mask: Mask, seeds: Array | None, rate: float, deterministic: bool = False
 ) -> Array:
     """`deterministic` says that the program is compiled with XLA's deterministic operations."""
-    if not mask.window or mask.window >= q.shape[1]:
-        mask = replace(mask, window=None)
+    mask = mask.within(q.shape[1])
 
     def in_blocks(q: Array, k: Array, v: Array, bands: int = blockwise.MOST_BANDS) -> Array:
         return blockwise.attend(*heads_first(q, k, v), mask, seeds, rate, bands).swapaxes(1, 2)

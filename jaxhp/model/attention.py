@@ -40,8 +40,7 @@ class Attention(nnx.Module):
         q, k, v = map(to_heads, self._project(x, positions, call))
         mask = Mask(call.positions, self.window)
         if self.own_attend:
-            window = self.window if self.window and self.window < len(places) else None  # a wider one hides nothing
-            y = on_each_head(self.own_attend, q, k, v, Mask(call.positions, window).first_keys(places))
+            y = on_each_head(self.own_attend, q, k, v, mask.within(len(places)).first_keys(places))
         elif call.cache:
             y = _attend_to_cache(q, k, v, mask.first_keys(places), call)
         else:

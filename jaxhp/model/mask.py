@@ -1,6 +1,6 @@
 """Which keys a query may attend to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,6 +17,10 @@ class Mask:
 
     positions: Array | None = None
     window: int | None = None
+
+    def within(self, length: int) -> "Mask":
+        """The same for a sequence of that length, without a window that would hide nothing."""
+        return self if self.window and self.window < length else replace(self, window=None)
 
     def document_starts(self) -> Array | None:
         """The place in the sequence of the first token of each token's document: `[batch, position]`."""

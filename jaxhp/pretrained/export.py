@@ -175,7 +175,7 @@ class Export:
     def _is_unchanged(self, folder: str) -> bool:
         """Runs of format 2 recorded only the config."""
         then = self._provenance.get("fingerprint")
-        same_weights = has_weights(folder) and then in (None, fingerprint(folder))
+        same_weights = has_weights(folder) and (then is None or then == fingerprint(folder))
         now, config = read_optional(folder, "config.json"), self._provenance["config"]
         return same_weights and settings_from(now, folder) == settings_from(config, folder)
 

@@ -187,7 +187,7 @@ def _adapter(name: str, files: str) -> ModelSource:
         raise InputError(f"{name} is an adapter, whose base model cannot be loaded: {error}") from None
     shapes = {name: one.shape for name, one in types_for(base.settings).items()}
     adapter = read_adapter(files, config, FAMILIES[base.settings["model.family"]], shapes)
-    if adapter.base_fingerprint not in (None, str(base.fingerprint())):
+    if adapter.base_fingerprint is not None and adapter.base_fingerprint != str(base.fingerprint()):
         raise InputError(f"{name} is an adapter for other weights than {base.name} has now. Put those back.")
 
     sizes = [len(adapter.replaced[table]) for table in TABLES if table in adapter.replaced]

@@ -30,7 +30,7 @@ def find_new_tokens(
     A row that holds nothing starts as the mean of the others (Hewitt, 2021), also where the table had it to spare.
     """
     rows = min(known.vocab, *map(len, tables.values()))
-    added = {token for token in tokenizer.added if token >= rows or (token not in known.added and token >= known.vocab)}
+    added = {token for token in tokenizer.added if token >= rows}
     reserved = np.array([token for token in known.added if token < rows], int)
     blank = {name: set(reserved[_are_blank(table[:rows], reserved)].tolist()) for name, table in tables.items()}
     unseen = {token for table in tables.values() for token in reserved[_have_twins(table, rows, reserved)].tolist()}

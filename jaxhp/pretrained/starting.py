@@ -1,5 +1,7 @@
 """The weights that a new run starts from."""
 
+from functools import cache
+
 import jax
 import numpy as np
 
@@ -19,10 +21,8 @@ def load_weights(source: ModelSource, program: Program) -> tuple[Arrays, Arrays]
     """The trained and the frozen parameters of a run from `init`, in stored form on the program's mesh."""
     if source.manifest:
         require_same_constants(program.task, source.path, source.manifest)
-    read, at_random = first_weights(source, program), source.rounds_at_random
-    return read_stored(read, program.partition, program.mesh), read_stored(
-        read, program.frozen, program.mesh, at_random
-    )
+    read, mesh = first_weights(source, program), program.mesh
+    return read_stored(read, program.partition, mesh), read_stored(read, program.frozen, mesh, source.rounds_at_random)
 
 
 def rounds_at_random(source: ModelSource | None, program: Program) -> bool:
@@ -40,12 +40,11 @@ def first_weights(source: ModelSource | None, program: Program) -> Read:
         return ModelWeights(source).stored.read
     weights = weights_for(source, program)
     weights.require_like({name: one.shape for name, one in program.task.partition.declared.items()})
-    has_lora = program.recipe.config.lora.rank
-    adapters = _adapters(weights if source.keeps_adapters else None, program) if has_lora else {}
+    adapters = cache(lambda: _adapters(weights if source.keeps_adapters else None, program))
 
     def read(like: Types) -> Arrays:
-        found = from_host({name: adapters[name] for name in like if name in adapters}, like)
-        return found | weights.read({name: like[name] for name in like if name not in adapters})
+        drawn = {name: adapters()[name] for name in like if program.recipe.config.lora.rank and is_adapter(name)}
+        return from_host(drawn, like) | weights.read({name: like[name] for name in like if name not in drawn})
 
     return read
 
@@ -58,8 +57,7 @@ def weights_for(source: ModelSource, program: Program) -> ModelWeights:
 
 def _initial(program: Program, like: Types) -> Arrays:
     """What a run from scratch would start with, in float32."""
-    whole = program.task.partition
-    part = whole.only(like)
+    part = program.task.partition.only(like)
 
     def draw(seed: jax.Array) -> Arrays:
         stored = {key: array for key, array in program.task.initial_params(seed).items() if key in part.stored}
