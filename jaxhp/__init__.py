@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxhp import layers
-    from jaxhp.checks.replay import replay
-    from jaxhp.checks.verify import verify
-    from jaxhp.config.settings import Config
-    from jaxhp.errors import InputError, RunError
-    from jaxhp.model.custom import CustomGPT
-    from jaxhp.parallel.accumulate import Accumulator
-    from jaxhp.planning.plan import plan
-    from jaxhp.precision.casting import decorate, fp32_scope
-    from jaxhp.precision.finite import all_finite
-    from jaxhp.precision.loss_scale import LossScale
-    from jaxhp.precision.masters import with_masters
-    from jaxhp.precision.policy import dtype_policy
-    from jaxhp.pretrained.language_model import load
-    from jaxhp.training.run import train
+    from jaxhp.base.config.settings import Config
+    from jaxhp.base.errors import InputError, RunError
+    from jaxhp.core.precision.casting import decorate, fp32_scope
+    from jaxhp.core.precision.finite import all_finite
+    from jaxhp.core.precision.loss_scale import LossScale
+    from jaxhp.core.precision.masters import with_masters
+    from jaxhp.core.precision.policy import dtype_policy
+    from jaxhp.engine.step.accumulate import Accumulator
+    from jaxhp.models.custom import CustomGPT
+    from jaxhp.run.load.language_model import load
+    from jaxhp.run.train import train
+    from jaxhp.tools.plan.plan import plan
+    from jaxhp.tools.replay.replay import replay
+    from jaxhp.tools.verify.verify import verify
 
 __all__ = [
     "Accumulator",
@@ -42,22 +42,22 @@ __all__ = [
 
 # Names load on first use, so that `jaxhp --help` and a mistyped setting never wait for JAX.
 _HOMES = {
-    "Accumulator": "parallel.accumulate",
-    "Config": "config.settings",
-    "CustomGPT": "model.custom",
-    "InputError": "errors",
-    "LossScale": "precision.loss_scale",
-    "RunError": "errors",
-    "all_finite": "precision.finite",
-    "decorate": "precision.casting",
-    "dtype_policy": "precision.policy",
-    "fp32_scope": "precision.casting",
-    "load": "pretrained.language_model",
-    "plan": "planning.plan",
-    "replay": "checks.replay",
-    "train": "training.run",
-    "verify": "checks.verify",
-    "with_masters": "precision.masters",
+    "Accumulator": "engine.step.accumulate",
+    "Config": "base.config.settings",
+    "CustomGPT": "models.custom",
+    "InputError": "base.errors",
+    "LossScale": "core.precision.loss_scale",
+    "RunError": "base.errors",
+    "all_finite": "core.precision.finite",
+    "decorate": "core.precision.casting",
+    "dtype_policy": "core.precision.policy",
+    "fp32_scope": "core.precision.casting",
+    "load": "run.load.language_model",
+    "plan": "tools.plan.plan",
+    "replay": "tools.replay.replay",
+    "train": "run.train",
+    "verify": "tools.verify.verify",
+    "with_masters": "core.precision.masters",
 }
 
 

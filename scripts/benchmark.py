@@ -14,9 +14,9 @@ from typing import Any
 import whole_runs
 from contenders import Case
 
+from jaxhp.base.config.layout import parse_mesh
 from jaxhp.cli.output import print_table
 from jaxhp.cli.process import keep_freed_memory
-from jaxhp.config.layout import parse_mesh
 
 SMALL, MEDIUM = Case(4, 128, 4, context=64, batch=12), Case(6, 384, 6, context=256, batch=8)
 GPT2 = Case(12, 768, 12, context=256, batch=4, vocab=50257)

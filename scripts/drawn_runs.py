@@ -13,14 +13,14 @@ import numpy as np
 import optax
 
 import jaxhp
-from jaxhp.config.architecture import divisors
-from jaxhp.config.families import FAMILIES
-from jaxhp.config.flat import Flat
-from jaxhp.data.tokenizer import ByteTokenizer
-from jaxhp.step.evaluate import evaluate
-from jaxhp.terminal import muted
-from jaxhp.training.own import OwnParts
-from jaxhp.training.setup import set_up
+from jaxhp.base.config.families import FAMILIES
+from jaxhp.base.config.flat import Flat
+from jaxhp.base.terminal import muted
+from jaxhp.data.tokenizers.tokenizer import ByteTokenizer
+from jaxhp.models.architecture import divisors
+from jaxhp.run.loop.evaluate import evaluate
+from jaxhp.run.setup.job import set_up
+from jaxhp.run.setup.own import OwnParts
 
 DEVICES, STEPS = 8, 3
 TEMPLATE = (

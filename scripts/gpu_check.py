@@ -24,11 +24,11 @@ from benchmark import race
 from contenders import Case
 from whole_runs import reach, training
 
-from jaxhp.config.architecture import resolve_architecture
-from jaxhp.config.chips import peak_flops
-from jaxhp.config.flat import build
-from jaxhp.errors import first_line
-from jaxhp.runtime.flags import user_text
+from jaxhp.base.config.chips import peak_flops
+from jaxhp.base.config.flat import build
+from jaxhp.base.errors import first_line
+from jaxhp.base.runtime.flags import user_text
+from jaxhp.models.architecture import resolve_architecture
 
 ROOT = Path(__file__).parents[1]
 PARTS = ["124M", "tests", "exact", "1.3B", "sweep"]

@@ -10,8 +10,8 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from jaxhp.storage.manifest import read_manifest
-from jaxhp.storage.run_directory import RunDirectory
+from jaxhp.run.store.manifest import read_manifest
+from jaxhp.run.store.run_directory import RunDirectory
 
 SETTINGS = (
     "--model.layers 2 --model.width 16 --model.heads 2 --model.context 16 --model.dropout 0.1 --batch.size 8 "

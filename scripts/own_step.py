@@ -13,12 +13,12 @@ import optax
 from flax import nnx
 from jax import Array
 
-from jaxhp.config.layout import MeshShape
-from jaxhp.config.recipe import resolve
-from jaxhp.config.settings import Config
+from jaxhp.base.config.layout import MeshShape
+from jaxhp.base.config.settings import Config
+from jaxhp.base.runtime.devices import make_mesh
 from jaxhp.layers import MLP, Attention
-from jaxhp.runtime.devices import make_mesh
-from jaxhp.training.own import OwnParts
+from jaxhp.run.settings.recipe import resolve
+from jaxhp.run.setup.own import OwnParts
 
 BATCH, LENGTH, WIDTH, LAYERS, CLASSES, DROPOUT = 32, 64, 192, 6, 10, 0.1
 OPTIMIZER = optax.adamw(1e-3)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from kill_drill import finish, launch, outcome
 
-from jaxhp.storage.run_directory import RunDirectory
+from jaxhp.run.store.run_directory import RunDirectory
 
 SETTINGS = (
     "--exact --platform cpu --model.layers 2 --model.width 48 --model.heads 4 --model.context 32 --model.dropout 0.1 "

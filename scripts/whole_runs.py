@@ -15,8 +15,8 @@ from typing import IO
 import numpy as np
 from contenders import Case
 
-from jaxhp.config.settings import Config
-from jaxhp.storage.run_directory import RunDirectory
+from jaxhp.base.config.settings import Config
+from jaxhp.run.store.run_directory import RunDirectory
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def start_up() -> dict[str, float]:
 def loop_overhead() -> dict[str, float]:
     """The share of the main job's time that its main thread computes outside the step, between evaluations."""
     code = """
-import time, jaxhp.cli, jaxhp.training.loop as loop
+import time, jaxhp.cli, jaxhp.run.loop.loop as loop
 compiled, inside, marks = loop.cluster.compiled, [], []
 def timed(*args):
     step = compiled(*args)
@@ -78,7 +78,7 @@ print((marks[-1][1] - marks[10][1]) / (marks[-1][0] - marks[10][0]))"""
 def slow_storage() -> dict[str, float]:
     """The time of a step of 256 samples, which a pause makes last 100 ms, with and without 2 ms added to every read."""
     code = """
-import os, sys, time, jaxhp.cli, jaxhp.training.loop as loop
+import os, sys, time, jaxhp.cli, jaxhp.run.loop.loop as loop
 compiled, pread, delay = loop.cluster.compiled, os.pread, float(sys.argv[1])
 def paced(*args):
     step = compiled(*args)
@@ -132,7 +132,7 @@ def host_memory() -> dict[str, float]:
     The resident size also holds what is free but that the command keeps from the system, so both are given.
     """
     code = """
-import ctypes, json, os, sys, jaxhp.cli, jaxhp.training.loop as loop
+import ctypes, json, os, sys, jaxhp.cli, jaxhp.run.loop.loop as loop
 mallinfo, line, figures = ctypes.CDLL(None).mallinfo2, loop.metrics_line, {}
 mallinfo.restype = type("Info", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
 def measured(report, parameters, step, *rest):

@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401  gives NumPy its bfloat16
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from jaxhp.data.tokenizer_spec import byte_spec
+from jaxhp.data.tokenizers.spec import byte_spec
 
 START, TURN, END = 257, 258, 259  # after the bytes and end-of-text
 VOCAB = 260
@@ -66,7 +66,7 @@ def write_tokenizer(folder, template=CHATML, more=()):
 
 def write_model(folder, template=CHATML, dtype="float32"):
     """The reference Llama, with that tokenizer's vocabulary."""
-    shutil.copytree(Path(__file__).parent / "pretrained/families/llama/model", folder)
+    shutil.copytree(Path(__file__).parent / "models/families/llama/model", folder)
     tensors, rng = load_file(folder / "model.safetensors"), np.random.default_rng(0)
     for key in "lm_head.weight", "model.embed_tokens.weight":
         tensors[key] = 0.3 * rng.standard_normal((VOCAB, 16), np.float32)

@@ -47,7 +47,7 @@ def private_caches(tmp_path_factory):
 def no_cloud_clients(monkeypatch):
     """They would look for credentials on the network. Tests run them in a namespace: see `storage/buckets.py`."""
     monkeypatch.setattr(
-        "jaxhp.files.remote._filesystem", lambda scheme, **_: pytest.fail(f"a {scheme}:// client was made")
+        "jaxhp.base.files.remote._filesystem", lambda scheme, **_: pytest.fail(f"a {scheme}:// client was made")
     )
 
 

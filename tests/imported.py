@@ -3,13 +3,13 @@
 import jax
 
 import jaxhp
-from jaxhp.config.flat import build
-from jaxhp.config.layout import parse_mesh
-from jaxhp.config.recipe import resolve
-from jaxhp.layers.parameters import parameters
-from jaxhp.model.task import gpt_program
-from jaxhp.pretrained.model_source import find_model
-from jaxhp.runtime.devices import make_mesh
+from jaxhp.base.config.flat import build
+from jaxhp.base.config.layout import parse_mesh
+from jaxhp.base.runtime.devices import make_mesh
+from jaxhp.core.parameters import parameters
+from jaxhp.run.load.model_source import find_model
+from jaxhp.run.settings.recipe import resolve
+from jaxhp.run.setup.program import gpt_program
 
 
 def program_of(folder, mesh, settings):

@@ -12,12 +12,12 @@ from flax import nnx
 
 import jaxhp
 from examples import custom_gpt, own_blocks, vision_transformer
-from jaxhp.config.flat import build
-from jaxhp.config.layout import parse_mesh
-from jaxhp.config.recipe import resolve
-from jaxhp.layers.parameters import parameters
-from jaxhp.runtime.devices import make_mesh
-from jaxhp.training.own import OwnParts
+from jaxhp.base.config.flat import build
+from jaxhp.base.config.layout import parse_mesh
+from jaxhp.base.runtime.devices import make_mesh
+from jaxhp.core.parameters import parameters
+from jaxhp.run.settings.recipe import resolve
+from jaxhp.run.setup.own import OwnParts
 from tests import tiny
 
 BATCH = 8

@@ -5,9 +5,9 @@ import optax
 from flax import nnx
 
 import jaxhp
-from jaxhp.config.flat import build
-from jaxhp.data.corpus import Corpus
-from jaxhp.data.examples import Examples
+from jaxhp.base.config.flat import build
+from jaxhp.data.sampling.corpus import Corpus
+from jaxhp.data.sampling.examples import Examples
 from tests import runs, tiny
 
 BATCH, STEPS = 12, 100

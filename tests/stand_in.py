@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxhp.cli import main
-from jaxhp.model.task import gpt_program
-from jaxhp.parallel.stages import Mean, Statistics
-from jaxhp.pretrained import language_model
-from jaxhp.step.step import Measured, Report
-from jaxhp.storage import checkpoints
-from jaxhp.training import loop, saver
-from jaxhp.training.own import OwnParts
+from jaxhp.engine.pipeline.stages import Mean, Statistics
+from jaxhp.engine.step.step import Measured, Report
+from jaxhp.run.load import language_model
+from jaxhp.run.loop import loop, saver
+from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.store import checkpoints
 from tests import runs
 
 SETTINGS = "--model.layers 1 --precision.compute float32 --eval.every 0"

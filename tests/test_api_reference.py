@@ -10,10 +10,10 @@ from flax import nnx
 from pydantic import BaseModel
 
 import jaxhp
-from jaxhp.checks.replay import Replay
-from jaxhp.checks.verify import Verification
-from jaxhp.pretrained.language_model import LanguageModel
-from jaxhp.training.run import Result
+from jaxhp.run.load.language_model import LanguageModel
+from jaxhp.run.train import Result
+from jaxhp.tools.replay.replay import Replay
+from jaxhp.tools.verify.verify import Verification
 
 PAGE = (Path(__file__).parents[1] / "docs/api.md").read_text()
 SECTIONS = dict(re.findall(r"^### `([\w.]+)`\n(.*?)(?=^#|\Z)", PAGE, re.MULTILINE | re.DOTALL))

@@ -5,15 +5,15 @@ from functools import cache
 import jax
 import numpy as np
 
-from jaxhp.config.flat import build
-from jaxhp.config.layout import parse_mesh
-from jaxhp.config.recipe import resolve
-from jaxhp.data.windows import Tokens
-from jaxhp.model.task import gpt_program
-from jaxhp.parallel.stages import Statistics
-from jaxhp.runtime.devices import make_mesh
-from jaxhp.step.program import NO_CEILINGS
-from jaxhp.step.step import Measured
+from jaxhp.base.config.flat import build
+from jaxhp.base.config.layout import parse_mesh
+from jaxhp.base.runtime.devices import make_mesh
+from jaxhp.data.sampling.windows import Tokens
+from jaxhp.engine.pipeline.stages import Statistics
+from jaxhp.engine.step.program import NO_CEILINGS
+from jaxhp.engine.step.step import Measured
+from jaxhp.run.settings.recipe import resolve
+from jaxhp.run.setup.program import gpt_program
 
 MEASURED = Measured(np.float32(1), {}, Statistics({}, {}))  # for `program.update`
 TINY = {

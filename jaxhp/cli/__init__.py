@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
+from jaxhp.base.errors import InputError, Interrupted, RunError, did_you_mean, odd_space
+from jaxhp.base.terminal import Log, answer, shown
 from jaxhp.cli.interrupts import reliable_ctrl_c
 from jaxhp.cli.output import guarded_streams
 from jaxhp.cli.process import owned_by
-from jaxhp.errors import InputError, Interrupted, RunError, did_you_mean, odd_space
-from jaxhp.terminal import Log, answer, shown
 
 COMMANDS = {
     "train": "train a GPT; with the --out of an earlier run, resume it",

@@ -2,14 +2,14 @@ import argparse
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
+from jaxhp.base.config.flat import Flat
+from jaxhp.base.terminal import answer, warn
 from jaxhp.cli.output import add_json, print_json, print_table
 from jaxhp.cli.settings import add_settings, read_arguments
-from jaxhp.config.flat import Flat
-from jaxhp.terminal import answer, warn
 
 if TYPE_CHECKING:
-    from jaxhp.checks.advice import Advice
-    from jaxhp.checks.audit import Audit
+    from jaxhp.tools.audit.advice import Advice
+    from jaxhp.tools.audit.measure import Audit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,16 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     given = read_arguments(arguments)
-    from jaxhp.training.setup import set_up
+    from jaxhp.run.setup.job import set_up
 
     job = set_up(_one_sequence_at_a_time(given))
     if job.directory and not job.directory.steps():
         warn(f"{job.directory.path} holds no checkpoint, so this audits the weights that a run would start from.")
-    from jaxhp.checks.advice import advise
-    from jaxhp.checks.audit import Auditor
-    from jaxhp.model.task import gpt_program
-    from jaxhp.storage.checkpoints import Checkpointer
-    from jaxhp.training.start import find_start
+    from jaxhp.run.setup.program import gpt_program
+    from jaxhp.run.setup.start import find_start
+    from jaxhp.run.store.checkpoints import Checkpointer
+    from jaxhp.tools.audit.advice import advise
+    from jaxhp.tools.audit.measure import Auditor
 
     recipe = job.recipe
     program = gpt_program(recipe, job.mesh, record_peaks=True)

@@ -1,9 +1,9 @@
 import argparse
 from dataclasses import asdict
 
+from jaxhp.base.terminal import answer
 from jaxhp.cli.model import add_model, load_model
 from jaxhp.cli.output import add_json, print_json
-from jaxhp.terminal import answer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

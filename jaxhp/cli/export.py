@@ -1,7 +1,7 @@
 import argparse
 
+from jaxhp.base.terminal import say
 from jaxhp.cli.model import add_model, load_model
-from jaxhp.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

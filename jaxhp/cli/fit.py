@@ -1,11 +1,11 @@
 import argparse
 
+from jaxhp.base.config.layout import parse_mesh
+from jaxhp.base.config.settings import MAX_DEVICES
+from jaxhp.base.errors import InputError
+from jaxhp.base.terminal import answer, muted
 from jaxhp.cli.output import add_json, print_json
 from jaxhp.cli.settings import add_settings, read_arguments
-from jaxhp.config.layout import parse_mesh
-from jaxhp.config.settings import MAX_DEVICES
-from jaxhp.errors import InputError
-from jaxhp.terminal import answer, muted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +19,8 @@ def run(arguments: argparse.Namespace) -> None:
     given, devices, per_process = read_arguments(arguments), arguments.devices, arguments.per_process
     if not 1 <= per_process <= devices <= MAX_DEVICES:
         raise InputError(f"--devices must be from 1 to {MAX_DEVICES:,}, and --per-process from 1 to --devices.")
-    from jaxhp.training.elastic import largest_mesh
-    from jaxhp.training.merge import merge_settings
+    from jaxhp.run.settings.elastic import largest_mesh
+    from jaxhp.run.settings.merge import merge_settings
 
     with muted(True):  # `train` says all that again
         config = merge_settings(given).config

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from jaxhp.pretrained.language_model import LanguageModel
+    from jaxhp.run.load.language_model import LanguageModel
 
 
 def add_model(parser: argparse.ArgumentParser, platform: str = "auto") -> None:
@@ -16,6 +16,6 @@ def add_model(parser: argparse.ArgumentParser, platform: str = "auto") -> None:
 
 
 def load_model(arguments: argparse.Namespace) -> "LanguageModel":
-    from jaxhp.pretrained.language_model import load
+    from jaxhp.run.load.language_model import load
 
     return load(arguments.model, tokenizer=arguments.tokenizer, platform=arguments.platform)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from jaxhp.terminal import answer
+from jaxhp.base.terminal import answer
 
 
 @contextmanager

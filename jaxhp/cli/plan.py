@@ -4,14 +4,14 @@ import shlex
 from functools import partial
 from pathlib import Path
 
+from jaxhp.base.config.chips import Target, parse_target
+from jaxhp.base.config.flat import Flat, build
+from jaxhp.base.config.layout import MeshShape
+from jaxhp.base.errors import InputError, RunError
 from jaxhp.cli.output import add_json, print_json
 from jaxhp.cli.settings import add_settings, as_flags, read_arguments, read_flags
-from jaxhp.config.chips import Target, parse_target
-from jaxhp.config.flat import Flat, build
-from jaxhp.config.layout import MeshShape
-from jaxhp.errors import InputError, RunError
-from jaxhp.planning.figures import Searched
-from jaxhp.planning.report import print_plan
+from jaxhp.tools.plan.figures import Searched
+from jaxhp.tools.plan.report import print_plan
 
 SHOWN = 8
 _HLO_START = b"HloModule"
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")  # planning takes no accelerator from a run
-    from jaxhp.planning.plan import compile_step, estimate, recipe_on
+    from jaxhp.tools.plan.plan import compile_step, estimate, recipe_on
 
     searched: Searched = {}
     if arguments.devices:
@@ -78,8 +78,8 @@ def _write_hlo(path: Path, text: str) -> None:
 
 def _search(arguments: argparse.Namespace, given: Flat, target: Target) -> tuple[Flat, Searched]:
     """Returns the settings of the best layout, and what to report of the search."""
-    from jaxhp.planning.plan import recipe_on
-    from jaxhp.planning.search import LAYOUT_KEYS, layout_settings, on_fewer_devices, search
+    from jaxhp.tools.plan.plan import recipe_on
+    from jaxhp.tools.plan.search import LAYOUT_KEYS, layout_settings, on_fewer_devices, search
 
     flags = read_flags(arguments)
     rest = {key: value for key, value in given.items() if key not in LAYOUT_KEYS}

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jaxhp.base.errors import InputError, require_extra
+from jaxhp.base.terminal import printable, say
 from jaxhp.cli.envelope import Envelope
-from jaxhp.errors import InputError, require_extra
-from jaxhp.storage.bucket_run import open_run
-from jaxhp.storage.metrics_file import Line
-from jaxhp.storage.run_directory import RunDirectory
-from jaxhp.terminal import printable, say
+from jaxhp.run.store.bucket_run import open_run
+from jaxhp.run.store.metrics_file import Line
+from jaxhp.run.store.run_directory import RunDirectory
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

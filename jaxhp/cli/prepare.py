@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from jaxhp.errors import InputError, Interrupted
-from jaxhp.files.paths import local_folder
-from jaxhp.terminal import counted, duration, say, warn
+from jaxhp.base.errors import InputError, Interrupted
+from jaxhp.base.files.paths import local_folder
+from jaxhp.base.terminal import counted, duration, say, warn
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,14 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from jaxhp.data.encoding import usable_cores
-    from jaxhp.data.inputs import find_inputs
-    from jaxhp.data.kinds import RECORD, part_name, refuse_pointers
-    from jaxhp.data.prepared import read_prepared, read_record
-    from jaxhp.data.preparing import prepare, share_of, whole_of
-    from jaxhp.data.reading import Reading
-    from jaxhp.data.tokenizer import load_tokenizer
-    from jaxhp.files.staging import refuse_occupied
+    from jaxhp.base.files.staging import refuse_occupied
+    from jaxhp.data.find.inputs import find_inputs
+    from jaxhp.data.find.kinds import RECORD, part_name, refuse_pointers
+    from jaxhp.data.formats.reading import Reading
+    from jaxhp.data.prepare.encoding import usable_cores
+    from jaxhp.data.prepare.prepared import read_prepared, read_record
+    from jaxhp.data.prepare.preparing import prepare, share_of, whole_of
+    from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 
     out, began = local_folder(arguments.out, "--out"), time.monotonic()
     if arguments.processes is not None and arguments.processes < 1:

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from functools import partial
 from platform import libc_ver
 
-from jaxhp.config.chips import USABLE
-from jaxhp.files.caches import cache_root
-from jaxhp.runtime.owner import before_start
-from jaxhp.storage.orbax_noise import silence_abandoned_work
+from jaxhp.base.config.chips import USABLE
+from jaxhp.base.files.caches import cache_root
+from jaxhp.base.runtime.owner import before_start
+from jaxhp.run.store.orbax_noise import silence_abandoned_work
 
 COMPILED_BYTES = 2**32
 
@@ -37,7 +37,7 @@ def set_up_process(platform: str, host_devices: int, preallocate: bool = True) -
     """Makes every setting that the user has not made. It must come before JAX's first use."""
     import jax
 
-    from jaxhp.runtime import cluster, host
+    from jaxhp.base.runtime import cluster, host
 
     expected = host.expected_platform(platform)
     if platform == "cpu":

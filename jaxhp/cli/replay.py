@@ -1,10 +1,10 @@
 import argparse
 from dataclasses import asdict
 
+from jaxhp.base.config.flat import FIELDS, RULES
+from jaxhp.base.terminal import muted
 from jaxhp.cli.output import add_json, print_json
 from jaxhp.cli.settings import add_flags, read_flags
-from jaxhp.config.flat import FIELDS, RULES
-from jaxhp.terminal import muted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,9 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     given = read_flags(arguments)
-    from jaxhp.checks.replay import replay_settings
-    from jaxhp.runtime import cluster
-    from jaxhp.training.own import OwnParts
+    from jaxhp.base.runtime import cluster
+    from jaxhp.run.setup.own import OwnParts
+    from jaxhp.tools.replay.replay import replay_settings
 
     with muted(arguments.json):
         found = replay_settings(arguments.run, arguments.first, arguments.last, arguments.tolerance, given, OwnParts())

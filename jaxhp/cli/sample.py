@@ -1,7 +1,7 @@
 import argparse
 
+from jaxhp.base.terminal import answer, counted, remark
 from jaxhp.cli.model import add_model, load_model
-from jaxhp.terminal import answer, counted, remark
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

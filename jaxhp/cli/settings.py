@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from jaxhp.config.flat import FIELDS, Flat, build, flag, given
+from jaxhp.base.config.flat import FIELDS, Flat, build, flag, given
 
 LENGTHS = {"steps", "epochs"}  # a flag for either replaces both of a file's
 
@@ -42,7 +42,7 @@ def add_flags(parser: argparse.ArgumentParser, keys: Iterable[str]) -> None:
 
 def read_arguments(arguments: argparse.Namespace) -> Flat:
     """The settings that the user gave: the file's, under the flags'."""
-    from jaxhp.config.yaml_file import read_settings
+    from jaxhp.base.config.yaml_file import read_settings
 
     in_file = read_settings(arguments.config) if arguments.config else {}
     flags = read_flags(arguments)

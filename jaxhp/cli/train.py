@@ -1,16 +1,16 @@
 import argparse
 import signal
 
+from jaxhp.base.config.flat import build
+from jaxhp.base.errors import Interrupted
 from jaxhp.cli.settings import add_settings, read_arguments
-from jaxhp.config.flat import build
-from jaxhp.errors import Interrupted
 
 add_arguments = add_settings
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = build(read_arguments(arguments))
-    from jaxhp.training.run import train
+    from jaxhp.run.train import train
 
     try:
         train(config)

@@ -1,9 +1,9 @@
 import argparse
 from dataclasses import asdict
 
+from jaxhp.base.terminal import muted
 from jaxhp.cli.output import add_json, print_json
 from jaxhp.cli.settings import add_settings, read_arguments
-from jaxhp.terminal import muted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     given = read_arguments(arguments)
-    from jaxhp.checks.verify import verify_settings
-    from jaxhp.training.own import OwnParts
+    from jaxhp.run.setup.own import OwnParts
+    from jaxhp.tools.verify.verify import verify_settings
 
     with muted(arguments.json):
         verification = verify_settings(given, OwnParts())

@@ -4,7 +4,7 @@ Each takes whole arrays and returns whole arrays, so they mix freely with Flax's
 a jaxhp run they are ordinary layers.
 """
 
-from jaxhp.layers.attention import Attention
+from jaxhp.layers.attention.layer import Attention
 from jaxhp.layers.embed import Embed
 from jaxhp.layers.linear import Linear
 from jaxhp.layers.mlp import MLP

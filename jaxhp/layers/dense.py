@@ -9,9 +9,9 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from jaxhp.layers.parameters import declare
+from jaxhp.core.parameters import declare
+from jaxhp.core.weights import Weight, add_bias, dense
 from jaxhp.layers.rows_product import rows_product
-from jaxhp.parallel.weights import Weight, add_bias, dense
 
 INIT_STD = 0.02
 PRODUCT = "product"  # the name under which selective recompute keeps a dense layer's output

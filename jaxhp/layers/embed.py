@@ -4,11 +4,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxhp.core.parameters import declare
+from jaxhp.core.spmd import collectives as c
+from jaxhp.core.spmd.tensor import require_divisible
+from jaxhp.core.weights import product
 from jaxhp.layers.dense import Layer
-from jaxhp.layers.parameters import declare
-from jaxhp.parallel.tensor import require_divisible
-from jaxhp.parallel.weights import product
-from jaxhp.spmd import collectives as c
 
 
 class Embed(Layer):

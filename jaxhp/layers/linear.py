@@ -3,8 +3,8 @@
 from flax import nnx
 from jax import Array
 
+from jaxhp.core.spmd import collectives as c
 from jaxhp.layers.dense import Dense
-from jaxhp.spmd import collectives as c
 
 
 class Linear(Dense):

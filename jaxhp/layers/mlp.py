@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxhp.core.spmd import collectives as c
+from jaxhp.core.spmd.tensor import require_divisible
 from jaxhp.layers.dense import Dense, widest
-from jaxhp.parallel.tensor import require_divisible
-from jaxhp.spmd import collectives as c
 
 
 class MLP(nnx.Module):

@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxhp.parallel.weights import product
+from jaxhp.core.weights import product
 
 
 def rows_product(x: Array, kernel: Array) -> Array:

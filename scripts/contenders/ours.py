@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from contenders import LR, Case
+from jaxhp.base.config.layout import parse_mesh
+from jaxhp.base.config.settings import Config
+from jaxhp.base.runtime.devices import find_devices, make_mesh
 from jaxhp.cli.process import owned_by
-from jaxhp.config.layout import parse_mesh
-from jaxhp.config.recipe import resolve
-from jaxhp.config.settings import Config
-from jaxhp.data.windows import Tokens
-from jaxhp.model.task import gpt_program
-from jaxhp.runtime.devices import find_devices, make_mesh
-from jaxhp.step.program import Program
+from jaxhp.data.sampling.windows import Tokens
+from jaxhp.engine.step.program import Program
+from jaxhp.run.settings.recipe import resolve
+from jaxhp.run.setup.program import gpt_program
 
 
 def program_for(case: Case) -> Program:

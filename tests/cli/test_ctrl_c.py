@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import pytest
 
+from jaxhp.base.files.staging import staged
 from jaxhp.cli import main, plot
-from jaxhp.files.staging import staged
 
 
 def press():

@@ -7,18 +7,18 @@ from types import SimpleNamespace
 import jax
 import pytest
 
+from jaxhp.base.config.chips import CHIPS, GIB
+from jaxhp.base.config.flat import build
+from jaxhp.base.config.layout import MeshShape, parse_mesh
+from jaxhp.base.config.yaml_file import read_settings
+from jaxhp.base.errors import InputError
+from jaxhp.base.runtime.devices import make_mesh
+from jaxhp.base.terminal import byte_size
 from jaxhp.cli import main
-from jaxhp.config import resume
-from jaxhp.config.chips import CHIPS, GIB
-from jaxhp.config.flat import build
-from jaxhp.config.layout import MeshShape, parse_mesh
-from jaxhp.config.recipe import resolve
-from jaxhp.config.yaml_file import read_settings
-from jaxhp.errors import InputError
-from jaxhp.model.task import gpt_program
-from jaxhp.runtime.devices import make_mesh
-from jaxhp.terminal import byte_size
-from jaxhp.training import hardware
+from jaxhp.run.settings import resume
+from jaxhp.run.settings.recipe import resolve
+from jaxhp.run.setup import hardware
+from jaxhp.run.setup.program import gpt_program
 from tests import runs, tiny
 
 ROOT = Path(__file__).parents[2]

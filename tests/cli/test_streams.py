@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from jaxhp import terminal
+from jaxhp.base import terminal
 from jaxhp.cli import main
 from tests import runs
 

@@ -5,9 +5,9 @@ import struct
 
 import numpy as np
 
-from jaxhp.config.settings import DataSettings
-from jaxhp.data.sources import choose_tokenizer, open_corpus
-from jaxhp.data.tokenizer_spec import byte_spec
+from jaxhp.base.config.settings import DataSettings
+from jaxhp.data.find.sources import choose_tokenizer, open_corpus
+from jaxhp.data.tokenizers.spec import byte_spec
 
 
 def bare(prefix, tokens):

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaxhp.data.encoding import Reading
-from jaxhp.data.inputs import find_inputs
-from jaxhp.data.preparing import prepare
-from jaxhp.data.tokenizer import load_tokenizer
+from jaxhp.data.find.inputs import find_inputs
+from jaxhp.data.prepare.encoding import Reading
+from jaxhp.data.prepare.preparing import prepare
+from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests.data.files import bare, corpus
 
 

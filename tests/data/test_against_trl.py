@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from jaxhp.data.conversations import ConversationEncoding
-from jaxhp.data.inputs import find_inputs
-from jaxhp.data.reading import Reading
-from jaxhp.data.tokenizer import load_tokenizer
+from jaxhp.data.chat.conversations import ConversationEncoding
+from jaxhp.data.find.inputs import find_inputs
+from jaxhp.data.formats.reading import Reading
+from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests import chats
 from tests.chats import turns
 

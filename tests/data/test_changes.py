@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from jaxhp.data import disk, stream
-from jaxhp.errors import InputError
+from jaxhp.base.errors import InputError
+from jaxhp.data.formats import disk, stream
 from tests.data import files
 from tests.data.files import corpus, ids
 

@@ -9,16 +9,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxhp.base.errors import InputError
 from jaxhp.cli import main
-from jaxhp.data.cache import Cache
 from jaxhp.data.chat import ChatTemplate
-from jaxhp.data.inputs import find_inputs
-from jaxhp.data.packing import pack
-from jaxhp.data.prepared import INDEX
-from jaxhp.data.reading import Reading
-from jaxhp.data.source import MOST_DOCUMENTS
-from jaxhp.data.tokenizer import load_tokenizer
-from jaxhp.errors import InputError
+from jaxhp.data.find.inputs import find_inputs
+from jaxhp.data.formats.reading import Reading
+from jaxhp.data.prepare.cache import Cache
+from jaxhp.data.prepare.prepared import INDEX
+from jaxhp.data.sampling.packing import pack
+from jaxhp.data.sampling.source import MOST_DOCUMENTS
+from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests import chats
 from tests.chats import turns, write_lines
 from tests.data.files import corpus

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from jaxhp.data.order import Mix
+from jaxhp.data.sampling.order import Mix
 from tests.data.files import bare, corpus
 
 

@@ -12,12 +12,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from jaxhp.data.chat import ChatTemplate, sequences
+from jaxhp.data.chat.conversations import ConversationEncoding
 from jaxhp.data.chat.messages import read_conversation
 from jaxhp.data.chat.targets import common_ids, tokenized
-from jaxhp.data.conversations import ConversationEncoding
-from jaxhp.data.inputs import find_inputs
-from jaxhp.data.reading import Reading
-from jaxhp.data.tokenizer import load_tokenizer
+from jaxhp.data.find.inputs import find_inputs
+from jaxhp.data.formats.reading import Reading
+from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests import chats
 from tests.data.files import small_bpe
 

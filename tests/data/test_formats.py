@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxhp.base.config.settings import DataSettings
+from jaxhp.base.errors import InputError
 from jaxhp.cli import main
-from jaxhp.config.settings import DataSettings
-from jaxhp.data.sources import open_windows
-from jaxhp.errors import InputError
+from jaxhp.data.find.sources import open_windows
 from tests.data import files
 from tests.data.files import DTYPES, corpus, ids
 
@@ -91,7 +91,7 @@ def test_a_nanogpt_folder_gives_its_tokens_and_says_what_looks_wrong(tmp_path, c
 
 
 def test_an_id_that_would_wrap_into_range_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxhp.data.stream.TokenStream.sampled", lambda self: [])
+    monkeypatch.setattr("jaxhp.data.formats.stream.TokenStream.sampled", lambda self: [])
     [path] = files.bare(tmp_path / "x", np.array([1, 2, 2**32 + 3, 4, 5]))
     with pytest.raises(InputError, match="offset 2 has id 4294967299"):
         corpus(path, tokenizer="bytes", dtype="int64").batch(0, np.arange(1))

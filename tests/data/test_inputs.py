@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxhp.base.config.settings import DataSettings
+from jaxhp.base.errors import InputError
 from jaxhp.cli import main
-from jaxhp.config.settings import DataSettings
-from jaxhp.data.inputs import find_inputs
-from jaxhp.data.sources import open_corpus
-from jaxhp.data.tokenizer import load_tokenizer
-from jaxhp.errors import InputError
+from jaxhp.data.find.inputs import find_inputs
+from jaxhp.data.find.sources import open_corpus
+from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests.data.files import corpus, ids, megatron
 
 RELEASED_RUN = Path(__file__).parents[1] / "released/format-1/run"

@@ -8,10 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from jaxhp.data import expansion, preparing
-from jaxhp.data.order import Mix
-from jaxhp.data.tokenizer import ByteTokenizer
-from jaxhp.errors import InputError
+from jaxhp.base.errors import InputError
+from jaxhp.data.formats import expansion
+from jaxhp.data.prepare import preparing
+from jaxhp.data.sampling.order import Mix
+from jaxhp.data.tokenizers.tokenizer import ByteTokenizer
 from tests.data import files
 from tests.data.files import corpus, ids
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxhp.errors import InputError
+from jaxhp.base.errors import InputError
 from tests.data.files import bare, corpus
 
 

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxhp.data.order import window_of
+from jaxhp.data.sampling.order import window_of
 
 
 def shuffled(samples, windows, key):

@@ -5,10 +5,10 @@ from collections import UserDict
 import numpy as np
 import pytest
 
-from jaxhp.data.corpus import Corpus
-from jaxhp.data.examples import Examples
-from jaxhp.data.token_examples import TokenExamples
-from jaxhp.errors import InputError
+from jaxhp.base.errors import InputError
+from jaxhp.data.sampling.corpus import Corpus
+from jaxhp.data.sampling.examples import Examples
+from jaxhp.data.sampling.token_examples import TokenExamples
 
 ROWS = np.arange(12).reshape(4, 3)
 

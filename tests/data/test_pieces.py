@@ -9,10 +9,10 @@ import time
 import numpy as np
 import pytest
 
+from jaxhp.base.errors import InputError
 from jaxhp.cli import main
-from jaxhp.data import cache, preparing
-from jaxhp.data.tokenizer import load_tokenizer
-from jaxhp.errors import InputError
+from jaxhp.data.prepare import cache, preparing
+from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests import chats
 from tests.data.files import corpus, ids
 
@@ -75,7 +75,7 @@ def test_pieces_of_conversations_give_the_windows_of_one_pass(tmp_path, monkeypa
 
 def test_a_killed_prepare_goes_on_from_the_pieces_that_were_done(tmp_path, shards, monkeypatch, capsys):
     code = f"""import os, jaxhp.cli
-from jaxhp.data import preparing
+from jaxhp.data.prepare import preparing
 preparing.PIECE_BYTES, write, calls = 0, preparing._write, []
 preparing._write = lambda *args: os.kill(os.getpid(), 9) if len(calls) == 3 else calls.append(0) or write(*args)
 jaxhp.cli.main(["prepare", "{shards}", "--processes", "1", "--out", "{tmp_path}/out"])"""

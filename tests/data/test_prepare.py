@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from jaxhp.base.errors import InputError
 from jaxhp.cli import main
-from jaxhp.data import cache, preparing
-from jaxhp.errors import InputError
+from jaxhp.data.prepare import cache, preparing
 from tests.data.files import corpus, ids, small_bpe, tokenizer_file
 
 
@@ -64,7 +64,7 @@ def test_refusals_leave_nothing_and_overwrite_nothing(tmp_path, text, refusal):
 def test_a_kill_leaves_nothing_that_passes_for_whole(tmp_path, text, number):
     words = ["prepare", str(text), "--out", str(tmp_path / "out")]
     stop = f"tokenizer.Tokenizer.save = lambda *_: os.kill(os.getpid(), {number:d})"
-    code = f"import os; from jaxhp import cli; from jaxhp.data import tokenizer; {stop}; exit(cli.main({words}))"
+    code = f"import os; from jaxhp import cli; from jaxhp.data.tokenizers import tokenizer; {stop}; exit(cli.main({words}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode in (143, -9)
     assert os.listdir(tmp_path) == [".out.partial"] * (number == signal.SIGKILL)
     assert main(words) == 0

@@ -13,11 +13,11 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
+from jaxhp.base.errors import InputError, RunError
+from jaxhp.base.files import remote
 from jaxhp.cli import main
-from jaxhp.data import expansion, records
-from jaxhp.data.inputs import find_inputs
-from jaxhp.errors import InputError, RunError
-from jaxhp.files import remote
+from jaxhp.data.find.inputs import find_inputs
+from jaxhp.data.formats import expansion, records
 from tests import chats
 from tests.data import files
 from tests.data.files import corpus, ids

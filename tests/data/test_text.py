@@ -5,9 +5,10 @@ import random
 import numpy as np
 import pytest
 
-from jaxhp.data import pieces, records, text_files
-from jaxhp.data.tokenizer import load_tokenizer
-from jaxhp.errors import InputError
+from jaxhp.base.errors import InputError
+from jaxhp.data.formats import records, text_files
+from jaxhp.data.tokenizers import pieces
+from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests.data.files import ids, small_bpe
 
 TEXTS = ["naïve\u2028 数据 🙂", "two\nlines"]

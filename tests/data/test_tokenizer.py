@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from jaxhp.data import pieces
-from jaxhp.data.tokenizer import load_tokenizer
+from jaxhp.data.tokenizers import pieces
+from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests.data.files import ids, small_bpe
 
 TEXT = " the naïve  is\r\n\t数据 🙂 12345 . <|endoftext|> \x7f\xad"
@@ -52,7 +52,7 @@ def test_the_end_of_text_and_the_chat_template_are_kept(tmp_path):
 
 
 def test_the_data_package_imports_no_jax():
-    code = "import sys, jaxhp.data.sources, jaxhp.cli.prepare; exit('jax' in sys.modules)"
+    code = "import sys, jaxhp.data.find.sources, jaxhp.cli.prepare; exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxhp.data.corpus import split_corpus
-from jaxhp.data.stream import TokenFile, TokenStream
-from jaxhp.errors import InputError
+from jaxhp.base.errors import InputError
+from jaxhp.data.formats.stream import TokenFile, TokenStream
+from jaxhp.data.sampling.corpus import split_corpus
 
 
 def stream(*pieces):

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxhp.model.task import gpt_program
-from jaxhp.runtime.devices import make_mesh
+from jaxhp.base.runtime.devices import make_mesh
+from jaxhp.run.setup.program import gpt_program
 from tests import runs, tiny
 
 pytestmark = pytest.mark.gpu

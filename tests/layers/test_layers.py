@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 from jaxhp import InputError
+from jaxhp.core.parameters import bind, parameters
 from jaxhp.layers import MLP, Attention, Embed, Linear
-from jaxhp.layers.parameters import bind, parameters
 from jaxhp.layers.rows_product import rows_product
 from tests import traced
 from tests.own import as_users_have_it  # noqa: F401

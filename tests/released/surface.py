@@ -4,10 +4,10 @@ import dataclasses
 import inspect
 
 import jaxhp
-from jaxhp.config.flat import FIELDS
-from jaxhp.precision.policy import Rule
-from jaxhp.pretrained.language_model import Evaluation, LanguageModel
-from jaxhp.training.run import Result
+from jaxhp.base.config.flat import FIELDS
+from jaxhp.core.precision.policy import Rule
+from jaxhp.run.load.language_model import Evaluation, LanguageModel
+from jaxhp.run.train import Result
 
 # Users never import these, but public functions return them.
 RETURNED = {"train()": Result, "load()": LanguageModel, "load().evaluate()": Evaluation, "dtype_policy()[name]": Rule}

@@ -14,9 +14,9 @@ import pytest
 
 import jaxhp
 from jaxhp.cli import main
-from jaxhp.model.lora import declare
-from jaxhp.storage.manifest import FORMAT_VERSION
-from jaxhp.storage.run_directory import RunDirectory
+from jaxhp.layers.lora import declare
+from jaxhp.run.store.manifest import FORMAT_VERSION
+from jaxhp.run.store.run_directory import RunDirectory
 from tests import own, runs, tiny
 from tests.released import parts
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from jaxhp.data.chat.template import ChatTemplate, Message, Variables, to_json
-from jaxhp.data.fields import MEDIA, RECORD_MARKS, has_messages, messages_field, parsed, shown
+from jaxhp.data.formats.fields import MEDIA, RECORD_MARKS, has_messages, messages_field, parsed, shown
 
 Span = tuple[int, int]  # start and stop
 

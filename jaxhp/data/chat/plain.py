@@ -6,10 +6,10 @@ import numpy as np
 
 from jaxhp.data.chat.targets import Rendering, common_ids
 from jaxhp.data.chat.template import ChatTemplate
-from jaxhp.data.encoding import ends_with
-from jaxhp.data.fields import MEDIA, TOKEN_MASKS, has_messages, messages_field, shown
-from jaxhp.data.pieces import encode_all
-from jaxhp.data.tokenizer import Tokenizer
+from jaxhp.data.formats.fields import MEDIA, TOKEN_MASKS, has_messages, messages_field, shown
+from jaxhp.data.prepare.encoding import ends_with
+from jaxhp.data.tokenizers.pieces import encode_all
+from jaxhp.data.tokenizers.tokenizer import Tokenizer
 
 _IGNORED = -100  # as a label
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxhp.data.chat.messages import Span
-from jaxhp.data.pieces import encode_all
-from jaxhp.data.tokenizer import Tokenizer
+from jaxhp.data.tokenizers.pieces import encode_all
+from jaxhp.data.tokenizers.tokenizer import Tokenizer
 
 _AROUND = 96  # characters on each side of a place, on which its tokens may depend
 _WORD_END = re.compile(r".*\S(?=\s)", re.DOTALL)

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2 import ext, nodes, parser, sandbox
 
-from jaxhp.data.tokenizer import Tokenizer
-from jaxhp.errors import InputError, first_line
+from jaxhp.base.errors import InputError, first_line
+from jaxhp.data.tokenizers.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 Variables = Mapping[str, Any]  # what a template gets besides the messages, such as `tools` and `enable_thinking`

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxhp.data.chat.messages import REASONING, Span, Turn, function_of, with_function
 from jaxhp.data.chat.template import ASK, ChatTemplate, Message, TemplateError, Variables, to_json
-from jaxhp.data.fields import parsed
+from jaxhp.data.formats.fields import parsed
 
 _TAG = "Zq9{}x"  # no template trims, escapes or splits it
 _TAGS = re.compile(r"Zq9(\d+)x")

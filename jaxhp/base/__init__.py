@@ -1,0 +1,1 @@
+"""What everything else stands on: settings, files, processes, errors and messages."""

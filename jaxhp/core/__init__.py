@@ -1,0 +1,1 @@
+"""What models, layers and the engine agree on, and the tools that they share."""

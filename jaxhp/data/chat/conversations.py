@@ -1,0 +1,149 @@
+"""Conversations in files of records, and their tokens."""
+
+import json
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxhp.base.errors import InputError
+from jaxhp.base.terminal import counted
+from jaxhp.data.chat.messages import is_wanted, read_conversation
+from jaxhp.data.chat.plain import plain_renderings
+from jaxhp.data.chat.released import released_renderings
+from jaxhp.data.chat.sequences import Sequences
+from jaxhp.data.chat.targets import Rendering
+from jaxhp.data.chat.template import ChatTemplate
+from jaxhp.data.find.kinds import Input
+from jaxhp.data.formats.fields import CONVERSATION_FIELDS, require_characters
+from jaxhp.data.formats.reading import Reading
+from jaxhp.data.formats.records import Place, Records, records
+from jaxhp.data.prepare.encoding import token_dtype
+from jaxhp.data.tokenizers.tokenizer import Tokenizer
+
+
+class Index(NamedTuple):
+    """What a stream of conversations' tokens holds. Its sequences lie end to end."""
+
+    lengths: np.ndarray  # int64 [sequence]
+    conversations: np.ndarray  # int64 [sequence]: the number of each one's conversation, as some have several
+    targets: np.ndarray  # int64 [run, 2]: the start and stop in the stream of each run of tokens that the loss is on
+    unanswered: int  # conversations that were left out, as they ask for no turn to be trained on
+    ends: np.ndarray  # int64 [turn]: where in the stream each trained turn stops
+    left_out: Counter[str]  # turns that were to be trained on and are not, by the reason
+
+    @classmethod
+    def joined(cls, parts: Sequence["Index"]) -> "Index":
+        """That of the parts' streams, end to end."""
+        tokens = np.cumsum([0, *(part.lengths.sum() for part in parts)])
+        conversations = np.cumsum([0, *(part.conversations.max(initial=-1) + 1 for part in parts)])
+        return cls(
+            np.concatenate([part.lengths for part in parts]),
+            np.concatenate([part.conversations + first for part, first in zip(parts, conversations, strict=False)]),
+            np.concatenate([part.targets + first for part, first in zip(parts, tokens, strict=False)]),
+            sum(part.unanswered for part in parts),
+            np.concatenate([part.ends + first for part, first in zip(parts, tokens, strict=False)]),
+            sum((part.left_out for part in parts), Counter()),
+        )
+
+    def omissions(self) -> list[str]:
+        """What is not trained on, whatever the context."""
+        unanswered = f"{counted(self.unanswered, 'conversation')} with no assistant turn to train on"
+        return [*_described(self.left_out), *([unanswered] if self.unanswered else [])]
+
+
+def _described(left_out: Counter[str]) -> list[str]:
+    return [f"{counted(count, 'turn')}, as {reason}" for reason, count in left_out.most_common()]
+
+
+def holds_conversations(source: Input, reading: Reading) -> bool | None:
+    """Whether the first record of a raw input is one. None if the file is empty."""
+    if not source.has_fields:
+        return False
+    with suppress(InputError), closing(_records(source, reading, lambda _: None)) as lines:  # it is refused when read
+        return next((reading.is_conversation(record) for _, record in lines), None)
+    return False
+
+
+def _records(source: Input, reading: Reading, advance: Callable[[int], None]) -> Records:
+    return records(source, [reading.field, *CONVERSATION_FIELDS], advance, decodes_json=not reading.as_released)
+
+
+class ConversationEncoding:
+    """Iterates over the ids of each sequence of `inputs`. Once that has ended, `index` describes them."""
+
+    def __init__(
+        self, inputs: Sequence[Input], tokenizer: Tokenizer, reading: Reading, advance: Callable[[int], None]
+    ) -> None:
+        self._inputs, self._reading, self._advance = inputs, reading, advance
+        self._template = ChatTemplate(tokenizer, reading.template_date)
+        self.dtype = token_dtype(tokenizer)
+        self.documents = self.bytes_read = self._unanswered = self._tokens = 0  # so far
+        self._lengths, self._conversations, self._targets, self._ends = (array("q") for _ in range(4))
+        self._left_out: Counter[str] = Counter()
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for source in self._inputs:
+            turns_before, left_out, first = len(self._ends), Counter[str](), None
+            for place, record in _records(source, self._reading, self._count):
+                with place.blamed():
+                    yield from self._encoded(record, left_out)
+                first = first or (place if left_out else None)
+            if first and left_out.total() > len(self._ends) - turns_before:
+                raise _mostly_left_out(first, left_out, len(self._ends) - turns_before)
+            self._left_out += left_out
+
+    @property
+    def index(self) -> Index:
+        lengths, conversations, targets = map(np.array, (self._lengths, self._conversations, self._targets))
+        runs, ends = targets.reshape(-1, 2), np.array(self._ends)
+        return Index(lengths, conversations, runs, self._unanswered, ends, self._left_out)
+
+    def _encoded(self, record: dict, left_out: Counter[str]) -> Iterator[np.ndarray]:
+        """Adds to `left_out` the turns that it cannot train on."""
+        renderings, tokens_before = self._renderings(record), self._tokens
+        for ids, targets, ends in renderings:
+            self._lengths.append(len(ids))
+            self._conversations.append(self.documents)
+            self._targets.extend(self._tokens + bound for run in targets for bound in run)
+            self._ends.extend(self._tokens + end for end in ends)
+            self._tokens += len(ids)
+            yield ids.astype(self.dtype)
+        lost = renderings.left_out if isinstance(renderings, Sequences) else Counter()
+        left_out.update(lost)
+        if self._tokens > tokens_before:
+            self.documents += 1
+        elif not lost:
+            self._unanswered += 1
+
+    def _renderings(self, record: dict) -> Iterable[Rendering]:
+        """Raises ValueError, whose text continues a sentence that names the line."""
+        field = self._reading.field
+        if not self._reading.is_conversation(record):
+            raise ValueError(
+                "the file began with conversations, so each line needs messages, or prompt and completion, and no "
+                f"text in the field {field}."
+            )
+        if self._reading.as_released:
+            return released_renderings(record, self._template)
+        require_characters(json.dumps(record, ensure_ascii=False, default=lambda _: None))
+        if not is_wanted(record):
+            return []
+        if (plain := plain_renderings(record, field, self._template)) is not None:
+            return plain
+        return Sequences(read_conversation(record, field, self._template), self._template)
+
+    def _count(self, read: int) -> None:
+        self.bytes_read += read
+        self._advance(read)
+
+
+def _mostly_left_out(first: Place, left_out: Counter[str], kept: int) -> InputError:
+    return InputError(
+        f"most of the turns in {first.source.path} cannot be trained on, the first in {first.unit} {first.number:,}. "
+        f"Of {left_out.total() + kept:,}, these would be left out: {'; '.join(_described(left_out))}. Use a model or a "
+        "chat_template.jinja that renders them, or take those fields out of the file."
+    )

@@ -1,0 +1,147 @@
+"""What kind of data a file holds, by its name and its first bytes."""
+
+import functools
+import os
+import re
+import stat
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxhp.base.errors import InputError
+from jaxhp.base.files.remote import AnyPath, RemotePath
+from jaxhp.data.formats.token_files import has_llmc_header, has_numpy_header, index_of, is_lfs_pointer, is_parquet
+
+RECORD = "jaxhp-data.json"  # marks a prepared folder
+TOKENS = "tokens.bin"
+
+Kind = Literal["text", "jsonl", "parquet", "prepared", "bare", "llm.c", "megatron", "numpy", "datatrove"]
+
+_COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+JSON_LINES = (".jsonl", ".jsonlines", ".jl", ".ndjson", ".json")
+PARQUET = (".parquet", ".parq", ".pq", ".pqt")
+_PICKLES = (".pkl", ".pickle", ".pt", ".pth")
+_PACKED = (".zip", ".tar", ".tgz", ".7z", ".arrow", ".pdf", ".docx")
+_PART = re.compile(r"part-(\d+)-of-(\d+)")  # as `jaxhp prepare --part` names a folder
+_DATA_ENDINGS = {  # by the ending of a file that only describes the tokens beside it
+    ".idx": (".bin",),
+    "_idx.npz": ("_ids.npy",),
+    **dict.fromkeys((".ds.index", ".ds.metadata", ".ds.loss"), (".ds",)),
+}
+_PREFIXED = (".bin", "_ids.npy", "_ids.npz", ".ds")
+
+
+@dataclass(frozen=True)
+class Input:
+    path: AnyPath
+    kind: Kind
+    size: int  # bytes on disk
+
+    @property
+    def raw(self) -> bool:
+        return self.kind == "text" or self.has_fields
+
+    @property
+    def has_fields(self) -> bool:
+        return self.kind in ("jsonl", "parquet")
+
+
+def part_name(number: int, count: int) -> str:
+    return f"part-{number:05}-of-{count:05}"
+
+
+def parts_beside(folder: AnyPath) -> int:
+    """The number of parts in the set that `folder` is one of, or 0 if it is no part."""
+    found = _PART.fullmatch(folder.name)
+    return int(found[2]) if found else 0
+
+
+def refuse_pointers(inputs: Iterable[Input]) -> None:
+    if pointer := next((source for source in inputs if is_lfs_pointer(source.path, source.size)), None):
+        raise InputError(f"{pointer.path} is a Git LFS pointer, and not the file itself. Fetch that with git lfs pull.")
+
+
+def is_index(path: AnyPath) -> bool:
+    return path.name.lower().endswith(tuple(_DATA_ENDINGS))
+
+
+def data_beside(path: AnyPath) -> AnyPath | None:
+    """The token file meant by its index, or by the prefix that Megatron and PaddleNLP take."""
+    ending = next((ending for ending in _DATA_ENDINGS if path.name.lower().endswith(ending)), "")
+    if not ending and path.exists():
+        return None
+    prefix, ends = path.name[: len(path.name) - len(ending)], _DATA_ENDINGS.get(ending, _PREFIXED)
+    choices = (path.parent / (prefix + spelling) for end in ends for spelling in (end, end.upper()))
+    return next((choice for choice in choices if choice.is_file()), None)
+
+
+def stem_of(path: AnyPath) -> str:
+    return os.path.splitext(path.name.lower())[0]
+
+
+def suffix_of(path: AnyPath) -> str:
+    """The last one but for that of a compression."""
+    return os.path.splitext(stem_of(path) if _is_compressed(path) else path.name.lower())[1]
+
+
+def _is_compressed(path: AnyPath) -> bool:
+    return path.name.lower().endswith(_COMPRESSED)
+
+
+def is_tokens(path: AnyPath) -> bool:
+    return suffix_of(path) in (".bin", ".npy", ".npz", ".ds", ".idx") or is_index(path)
+
+
+def identify(path: AnyPath) -> Input:
+    if isinstance(path, RemotePath):
+        if not (file := path if path.version else path.as_file()):
+            raise InputError(f"{path} is not there. Check the URL.")
+        return Input(file, _remote_kind(file, file.version), file.size)
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is a pipe or a device. Save the data to a file.")
+    return Input(path, _kind(path, status.st_size), status.st_size)
+
+
+@functools.cache
+def _remote_kind(path: RemotePath, version: str) -> Kind:
+    """A start lists its inputs several times, and telling a token file's kind takes requests."""
+    return _kind(path, path.size)
+
+
+def _kind(path: AnyPath, size: int) -> Kind:
+    suffix = suffix_of(path)
+    if suffix in _PICKLES:
+        raise InputError(f"{path} is a pickle, which could run code and is never loaded. Name the token files only.")
+    if suffix in _PACKED:
+        raise InputError(f"{path}: {suffix} files are not read. Convert it to text, JSON Lines or Parquet.")
+    is_plainly_named = isinstance(path, RemotePath) and suffix in (*JSON_LINES, ".txt", *PARQUET)  # saves a request
+    if not is_tokens(path) and not is_plainly_named and is_parquet(path, size):
+        return "parquet"
+    if not is_tokens(path) and suffix not in PARQUET:
+        return "jsonl" if suffix in JSON_LINES else "text"
+    if _is_compressed(path):
+        what = "Parquet" if suffix in PARQUET else "token"
+        tool = " with gunzip" if path.name.lower().endswith(".gz") else ""
+        raise InputError(f"{path} is a compressed {what} file, which cannot be read at random. Unpack it{tool}.")
+    if is_index(path):
+        raise InputError(f"{path} is an index, but its token file is not beside it. Copy both.")
+    return "parquet" if suffix in PARQUET else _token_kind(path, suffix)
+
+
+def _token_kind(path: AnyPath, suffix: str) -> Kind:
+    if suffix == ".ds":
+        return "datatrove" if index_of(path, ".ds", ".ds.index") else "bare"
+    if (
+        suffix == ".npy" and not index_of(path, "_ids.npy", "_idx.npz") and not has_numpy_header(path)
+    ):  # as Dolma writes them
+        return "bare"
+    if suffix != ".bin":
+        return "numpy"
+    if path.name == TOKENS and path.with_name(RECORD).exists():
+        return "prepared"
+    if index_of(path, ".bin", ".idx"):
+        return "megatron"
+    if path.name == TOKENS and parts_beside(path.parent):
+        raise InputError(f"{path.parent} lacks its {RECORD}. Copy all of the part.")
+    return "llm.c" if has_llmc_header(path) else "bare"

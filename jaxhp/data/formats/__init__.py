@@ -1,0 +1,1 @@
+"""Reading the files: text, records and tokens."""

@@ -1,0 +1,189 @@
+"""The records of JSON Lines, of a JSON array and of Parquet."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Callable, Collection, Generator, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxhp.base.errors import InputError, first_line
+from jaxhp.data.find.inputs import reading
+from jaxhp.data.find.kinds import Input
+from jaxhp.data.formats.expansion import refuse_bomb
+from jaxhp.data.formats.text_files import LONGEST_LINE, read_blocks
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+LONGEST_ARRAY = 2**28  # characters of a JSON array, which is parsed whole
+_ROWS, _BUFFER = 256, 2**20  # of Parquet that are decoded at a time, and the bytes that are read at a time
+
+
+class Place(NamedTuple):
+    """Where a record is."""
+
+    source: Input
+    unit: str  # line, item or row
+    number: int  # from 1
+
+    @contextlib.contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turns a ValueError into a message with the file and the place."""
+        try:
+            yield
+        except ValueError as error:
+            raise self.error(str(error)) from None
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.source.path}, {self.unit} {self.number:,}: {message}")
+
+
+Records = Generator[tuple[Place, dict], None, None]
+
+
+def records(
+    source: Input, fields: Collection[str], advance: Callable[[int], None], decodes_json: bool = True
+) -> Records:
+    """Yields each record of a file.
+
+    Args:
+      fields: those that are of use. Parquet's other columns are not read, and are null.
+      advance: is called with each number of bytes of the file that are done.
+      decodes_json: whether Parquet's JSON type and maps give objects, and not their text and pairs.
+    """
+    if source.kind == "parquet":
+        yield from _rows(source, fields, advance, decodes_json)
+        return
+    blocks = read_blocks(source, advance)
+    first = next(blocks, "")
+    is_array = first.lstrip().startswith("[") and ".json." in f"{source.path.name.lower()}."
+    yield from (_items if is_array else _lines)(source, itertools.chain([first], blocks))
+
+
+def parse_object(line: str) -> dict:
+    try:
+        return _as_object(_parse(line), "Write one object a line, with no list around them.")
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise ValueError(f"broken JSON ({cause}). Each line must be one whole object.") from None
+
+
+def _lines(source: Input, blocks: Iterator[str]) -> Records:
+    # Not `splitlines`, which also breaks at characters that a JSON string may hold.
+    lines = (line for block in blocks for line in block.removesuffix("\n").split("\n"))
+    for number, line in enumerate(lines, 1):
+        place = Place(source, "line", number)
+        if len(line) > LONGEST_LINE:
+            raise place.error(
+                f"it is longer than the limit of {LONGEST_LINE:,} characters. "
+                "Write one object a line, or save so long a document as a text file."
+            )
+        if line := line.lstrip("\ufeff \t"):  # files joined with `cat` keep their byte-order marks
+            with place.blamed():
+                record = parse_object(line)
+            yield place, record
+
+
+def _items(source: Input, blocks: Iterator[str]) -> Records:
+    text, length = [], 0
+    for block in blocks:
+        text.append(block)
+        if (length := length + len(block)) > LONGEST_ARRAY:
+            raise InputError(
+                f"{source.path} is a JSON array of over {LONGEST_ARRAY:,} characters, which is the limit. "
+                "Convert it to JSON Lines, as `jq -c '.[]'` does."
+            )
+    try:
+        items = _parse("".join(text))
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise Place(source, "line", error.lineno).error(
+            f"broken JSON ({cause}). Write one array of objects, or one object a line."
+        ) from None
+    except ValueError as error:
+        raise InputError(f"{source.path}: {error}") from None
+    assert isinstance(items, list)
+    for number, item in enumerate(items, 1):
+        with (place := Place(source, "item", number)).blamed():
+            record = _as_object(item, 'Write each as {"text": ...}.')
+        yield place, record
+
+
+def _parse(text: str) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise
+    except (RecursionError, ValueError):
+        raise ValueError("the JSON is nested too deeply or has too long a number. Keep only the text.") from None
+
+
+def _as_object(value: object, fix: str) -> dict:
+    if not isinstance(value, dict):
+        raise ValueError(f"this is not a JSON object. {fix}")
+    return value
+
+
+def _rows(source: Input, fields: Collection[str], advance: Callable[[int], None], decodes_json: bool) -> Records:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    done = unpacked = 0
+    with reading(source.path), source.path.open("rb") as file:
+        try:
+            table = pq.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True)
+            names, rows = table.schema_arrow.names, table.metadata.num_rows
+            columns = [name for name in names if name in fields]
+            for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):
+                advance(source.size * (done + len(batch)) // rows - source.size * done // rows)
+                kind = pa.struct(batch.schema) if decodes_json else None
+                for row in _as_python(batch, Place(source, "row", done + 1)):
+                    done += 1
+                    unpacked += _size(row)  # a batch's own count has a whole dictionary in it, each time
+                    refuse_bomb(source.path, source.size, unpacked, "write it with no compression or dictionary")
+                    with (place := Place(source, "row", done)).blamed():
+                        record = dict.fromkeys(names) | _as_written(row, kind)
+                    yield place, record
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            if getattr(error, "errno", None):  # the storage failed
+                raise
+            raise InputError(
+                f"{source.path} is not Parquet, or is truncated or damaged after row {done:,} "
+                f"({first_line(error, 160)}). Copy it again."
+            ) from None
+
+
+def _as_python(batch: "pa.RecordBatch", first: Place) -> list[dict]:
+    try:
+        return batch.to_pylist()
+    except UnicodeDecodeError:
+        raise
+    except (ValueError, OverflowError):  # such as a timestamp in nanoseconds
+        kinds = ", ".join(f"{column.name} is {column.type}" for column in batch.schema)[:200]
+        raise first.error(f"a column holds neither text nor messages ({kinds}). Name another with --field.") from None
+
+
+def _size(value: object) -> int:
+    if isinstance(value, str | bytes):
+        return len(value) + 4
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value))
+    return 4
+
+
+def _as_written(value: Any, kind: "pa.DataType | None") -> Any:
+    """The value that went into a column of this type, which gives all its objects the same fields, null if lacking."""
+    if isinstance(value, str):
+        try:
+            return _parse(value) if getattr(kind, "extension_name", None) == "arrow.json" else value
+        except json.JSONDecodeError as error:
+            raise ValueError(f"a value of the JSON type is broken ({error}). Write the file again.") from None
+    if isinstance(value, dict):
+        present = ((key, inner) for key, inner in value.items() if inner is not None)
+        return {key: _as_written(inner, None if kind is None else kind.field(key).type) for key, inner in present}
+    if not isinstance(value, list):
+        return value
+    if (items := getattr(kind, "item_type", None)) is not None:  # a map
+        return {key: _as_written(inner, items) for key, inner in value}
+    inside = getattr(kind, "value_type", None)
+    return [_as_written(inner, inside) for inner in value]

@@ -1,0 +1,1 @@
+"""Tokenizing once: prepared folders and the cache."""

@@ -1,0 +1,1 @@
+"""Numbered examples, and the order in which a run sees them."""

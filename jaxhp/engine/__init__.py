@@ -1,0 +1,1 @@
+"""Trains any model on any mesh. It knows no layer, data set or objective."""

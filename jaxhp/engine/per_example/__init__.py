@@ -1,0 +1,1 @@
+"""`loss(model, example)` as a batched model and its objective."""

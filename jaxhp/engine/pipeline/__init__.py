@@ -1,0 +1,1 @@
+"""Microbatches through the stages."""

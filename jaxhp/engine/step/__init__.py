@@ -1,0 +1,1 @@
+"""The compiled step, and the memory that it needs."""

@@ -1,0 +1,1 @@
+"""The attention layer, its masks and its kernels."""

@@ -1,0 +1,192 @@
+"""Causal attention in plain JAX, one strip of queries at a time, so that memory is linear in the context.
+
+A strip sees all its keys at once, and the backward pass computes its scores again (Rabe and Staats, 2021). Square tiles
+would need a running softmax, whose rescaling costs more passes through memory than the scores themselves.
+
+Arrays are `[batch, head, position, channel]`. Keys and values may have fewer heads, each shared by a group of queries.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxhp.base.config.layout import round_up
+from jaxhp.core.spmd import noise
+from jaxhp.core.spmd.opaque import apart, barrier
+from jaxhp.core.weights import matmul, product
+from jaxhp.layers.attention.mask import Mask
+
+STRIP = 256  # queries
+# The strips of a band have one number of keys, and so one loop. More bands compute less of the future, but each is
+# compiled on its own.
+MOST_BANDS = 16
+
+
+class Rows(NamedTuple):
+    """What each row of scores needs besides its query. Position is the last dimension of both."""
+
+    first_keys: Array | None  # [batch or 1, position], as in `Mask`
+    seeds: Array | None  # of dropout: [batch, head, position]
+
+
+def attend_whole(q: Array, k: Array, v: Array, rows: Rows, rate: float, start: Array | int = 0) -> Array:
+    """For a strip's worth of queries, with plain autodiff. The first is at position `start` among the keys."""
+    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = matmul("bhqc,bhkc->bhqk", q, k, jnp.float32)
+    hidden = _hidden(start + jnp.arange(q.shape[2]), jnp.arange(k.shape[2]), rows.first_keys)
+    probs = _softmax(scores * q.shape[-1] ** -0.5 + hidden)
+    probs = probs if rows.seeds is None else noise.dropout(probs, rate, rows.seeds)
+    return matmul("bhqk,bhkc->bhqc", probs.astype(v.dtype), v, v.dtype)
+
+
+def attend(
+    q: Array, k: Array, v: Array, mask: Mask, seeds: Array | None, rate: float, bands: int = MOST_BANDS
+) -> Array:
+    length = q.shape[2]
+    rows = Rows(mask.first_keys(jnp.arange(length)), seeds)
+    if length <= STRIP // 2:
+        return attend_whole(q, k, v, rows, rate)
+    if length <= STRIP:
+        return _attend_halves(q, k, v, rows, rate)
+
+    def padded(x: Array, along: int) -> Array:
+        """Padding lies in every real query's future."""
+        return jnp.pad(x, [(0, -length % STRIP if dim == along else 0) for dim in range(x.ndim)])
+
+    rows = jax.tree.map(lambda x: padded(x, x.ndim - 1), rows)
+    return _attend_strips(rate, _Cut(mask.window, bands), padded(q, 2), padded(k, 2), padded(v, 2), rows)[:, :, :length]
+
+
+def _attend_halves(q: Array, k: Array, v: Array, rows: Rows, rate: float) -> Array:
+    """The first half of the queries never sees the second half of the keys, which saves a quarter of the work."""
+    half = q.shape[2] // 2
+    early_rows, late_rows = jax.tree.map(lambda x: x[..., :half], rows), jax.tree.map(lambda x: x[..., half:], rows)
+    early = attend_whole(q[:, :, :half], k[:, :, :half], v[:, :, :half], early_rows, rate)
+    late = attend_whole(q[:, :, half:], k, v, late_rows, rate, start=half)
+    return jnp.concatenate([early, late], 2)
+
+
+@jax.custom_vjp
+def _softmax(scores: Array) -> Array:
+    """Its backward pass needs only its result."""
+    return jax.nn.softmax(scores)
+
+
+_softmax.defvjp(
+    lambda scores: (probs := _softmax(scores), probs),
+    lambda probs, d: (probs * (d - (d * probs).sum(-1, keepdims=True)),),
+)
+
+
+def _hidden(queries: Array, keys: Array, first_keys: Array | None) -> Array:
+    """To add to the scores: minus infinity where a query may not see a key. It is `[batch or 1, 1, query, key]`."""
+    hidden = (keys[None] > queries[:, None])[None]
+    if first_keys is not None:
+        hidden |= keys[None, None] < first_keys[:, :, None]
+    return jnp.where(hidden, -jnp.inf, 0)[:, None]
+
+
+class _Strip(NamedTuple):
+    """The queries from `start` on, and the `width` keys from `first` on. A group's heads are rows of one product."""
+
+    start: Array | int
+    first: Array | int
+    width: int
+
+    def queries(self, x: Array, key_heads: int) -> Array:
+        """`[batch, key head, group x query, ...]` of an array that has a row for each query."""
+        return lax.dynamic_slice_in_dim(x, self.start, STRIP, 2).reshape(len(x), key_heads, -1, *x.shape[3:])
+
+    def with_queries(self, x: Array, part: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(x, part.reshape(*x.shape[:2], STRIP, *x.shape[3:]), self.start, 2)
+
+    def keys(self, x: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, self.first, self.width, 2)
+
+    def added_to_keys(self, x: Array, part: Array) -> Array:
+        # Without the barrier cuBLAS would add to a copy of the slice.
+        return lax.dynamic_update_slice_in_dim(x, self.keys(x) + apart(part), self.first, 2)
+
+    def probabilities(self, q: Array, k: Array, rows: Rows) -> Array:
+        """Of this strip's queries `q`: `[batch, key head, group x query, key]`, rounded from a float32 softmax."""
+        group, first_keys = q.shape[2] // STRIP, rows.first_keys
+        if first_keys is not None:
+            # Without the barrier the GPU compiler spends minutes on fusing this into the softmax.
+            first_keys = apart(jnp.tile(lax.dynamic_slice_in_dim(first_keys, self.start, STRIP, 1), (1, group)))
+        queries, keys = self.start + jnp.arange(group * STRIP) % STRIP, self.first + jnp.arange(self.width)
+        scores = product("bhqc,bhkc->bhqk", q, self.keys(k), jnp.float32) * q.shape[-1] ** -0.5
+        # With the barrier, whatever uses them reads the rounded values, and not the float32 scores again.
+        return apart(jax.nn.softmax(scores + _hidden(queries, keys, first_keys)).astype(q.dtype))
+
+    def dropped(self, x: Array, rate: float, rows: Rows) -> Array:
+        return x if rows.seeds is None else noise.dropout(x, rate, self.queries(rows.seeds, x.shape[1]), self.first)
+
+
+class _Cut(NamedTuple):
+    """What decides each strip's keys."""
+
+    window: int | None
+    bands: int  # at most
+
+
+def _over_strips(visit: Callable[[Any, _Strip], Any], carry: Any, length: int, cut: _Cut) -> Any:
+    """Folds `visit` over the strips."""
+    band = STRIP * math.ceil(length / STRIP / cut.bands)
+    reach = round_up((cut.window or length) - 1, STRIP) + STRIP
+
+    def width_of(start: int) -> int:
+        return min(round_up(start + STRIP, band), reach, length)
+
+    for width, alike in groupby(range(0, length, STRIP), width_of):
+        first, *others = alike
+
+        def turn(number: Array | int, carry: Any, first: int = first, width: int = width) -> Any:
+            start = first + number * STRIP
+            return visit(carry, _Strip(start, jnp.maximum(start + STRIP - width, 0), width))
+
+        carry = lax.fori_loop(0, 1 + len(others), turn, carry) if others else turn(0, carry)
+    return carry
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend_strips(rate: float, cut: _Cut, q: Array, k: Array, v: Array, rows: Rows) -> Array:
+    return _forward(rate, cut, q, k, v, rows)[0]
+
+
+def _forward(rate: float, cut: _Cut, q: Array, k: Array, v: Array, rows: Rows) -> tuple[Array, Any]:
+    def visit(y: Array, strip: _Strip) -> Array:
+        own, y = barrier((strip.queries(q, k.shape[1]), y))  # one strip at a time, even with no loop
+        probs = strip.dropped(strip.probabilities(own, k, rows), rate, rows)
+        return strip.with_queries(y, product("bhqk,bhkc->bhqc", probs, strip.keys(v), v.dtype))
+
+    y = _over_strips(visit, jnp.zeros_like(q), q.shape[2], cut)
+    return y, (q, k, v, rows, y)
+
+
+def _backward(rate: float, cut: _Cut, saved: Any, dy: Array) -> Any:
+    q, k, v, rows, y = saved
+    common = (dy.astype(jnp.float32) * y.astype(jnp.float32)).sum(-1, keepdims=True)  # equals sum(probs * d_probs)
+
+    def visit(sums: tuple[Array, Array, Array], strip: _Strip) -> tuple[Array, Array, Array]:
+        (own, d_own), (dq, dk, dv) = barrier((tuple(strip.queries(x, k.shape[1]) for x in (q, dy)), sums))
+        probs = strip.probabilities(own, k, rows)
+        d_probs = strip.dropped(product("bhqc,bhkc->bhqk", d_own, strip.keys(v), jnp.float32), rate, rows)
+        d_scores = probs.astype(jnp.float32) * (d_probs - strip.queries(common, k.shape[1]))
+        d_scores, dropped = (d_scores * q.shape[-1] ** -0.5).astype(q.dtype), strip.dropped(probs, rate, rows)
+        return (
+            strip.with_queries(dq, product("bhqk,bhkc->bhqc", d_scores, strip.keys(k), q.dtype)),
+            strip.added_to_keys(dk, product("bhqk,bhqc->bhkc", d_scores, own, jnp.float32)),
+            strip.added_to_keys(dv, product("bhqk,bhqc->bhkc", dropped, d_own, jnp.float32)),
+        )
+
+    zeros = jnp.zeros_like(q), jnp.zeros_like(k, jnp.float32), jnp.zeros_like(v, jnp.float32)
+    return *(x.astype(q.dtype) for x in _over_strips(visit, zeros, q.shape[2], cut)), None
+
+
+_attend_strips.defvjp(_forward, _backward)

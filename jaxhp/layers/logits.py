@@ -1,0 +1,156 @@
+"""The logits and their cross-entropy, in chunks of tokens, with the vocabulary split over `pipe` and `tensor`."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array, lax
+
+from jaxhp.base.config.layout import round_up
+from jaxhp.core.precision.policy import FLOAT32
+from jaxhp.core.spmd import collectives as c
+from jaxhp.core.spmd.tensor import Residual
+from jaxhp.core.weights import Weight, dense, product
+from jaxhp.layers.vocabulary import first_row
+
+# Each chunk reads the table and adds to its whole gradient, so a chunk should have many times the table's entries.
+# Within these bounds on its logits, it has up to that many.
+CHUNK_TABLES, LEAST_CHUNK_LOGITS, MOST_CHUNK_LOGITS = 24, 2**25, 2**30
+
+
+def loss_chunks(tokens: int, rows: int, width: int) -> int:
+    """How many parts a microbatch's logits are computed in, where a device holds `rows` of the vocabulary."""
+    logits = min(max(CHUNK_TABLES * rows * width, LEAST_CHUNK_LOGITS), MOST_CHUNK_LOGITS)
+    needed = math.ceil(tokens * rows / logits)
+    return 1 << (needed - 1).bit_length()  # a power of two is likely to divide the tokens
+
+
+class Losses(NamedTuple):
+    total: Array
+    z_loss: Array  # the part of it that is
+    right: Array  # how many targets are the likeliest token. One that ties with others counts for its share
+
+
+class Logits(nnx.Module):
+    """The output layer, given its table. It has no parameters, so a precision rule on it sets the logits' dtype."""
+
+    def __init__(self, vocab: int) -> None:
+        self.vocab = vocab  # rows past this are padding, and get no probability
+
+    def __call__(self, x: Array, table: Weight) -> Array:
+        """Float32 `[batch, position, vocab]`, on one device."""
+        return dense("btd,vd->btv", x, table, FLOAT32)
+
+    def whole(self, x: Array, table: Weight, residual: Residual) -> Array:
+        """The same on a mesh: every device gathers all of them."""
+        logits = self(residual.enter_vocab(x.astype(table.dtype)), table)
+        for axis in reversed(c.VOCAB):
+            logits = c.gather(logits, axis, -1, to="invarying")
+        return logits[..., : self.vocab]
+
+    def losses(
+        self,
+        x: Array,
+        table: Weight,
+        targets: Array,
+        loss_weights: Array,
+        residual: Residual,
+        dtype: np.dtype,
+        z_weight: float = 0,
+    ) -> Losses:
+        """The targets' losses times their weights, summed. Only that has a gradient.
+
+        A target's loss is its cross-entropy, plus `z_weight` times the square of the logits' log-sum-exp (Chowdhery et
+        al., 2022). Put any loss scale in `loss_weights`: see `_forward`. The logits are stored in `dtype`. Their
+        softmax is always float32.
+        """
+        table = table.whole()
+        x = residual.enter_vocab(x.astype(table.dtype))
+        chunks = loss_chunks(targets.size, *table.value.shape)
+        padding = round_up(targets.size, chunks) - targets.size  # tokens of weight zero
+
+        def chunked(array: Array) -> Array:
+            """From `[batch, position, ...]` to `[chunk, token, ...]`."""
+            flat = array.reshape(targets.size, *array.shape[2:])
+            flat = jnp.pad(flat, [(0, padding)] + [(0, 0)] * (flat.ndim - 1))
+            return flat.reshape(chunks, -1, *flat.shape[1:])
+
+        softmax = _Softmax(self.vocab, dtype if dtype == table.dtype else FLOAT32, z_weight)
+        losses = _losses(softmax, table, chunked(x), chunked(targets), chunked(loss_weights))
+        return lax.stop_gradient(losses)._replace(total=losses.total)
+
+
+class _Softmax(NamedTuple):
+    vocab: int
+    dtype: np.dtype  # of the stored logits
+    z_weight: float
+
+
+def _chunk(softmax: _Softmax, table: Array, x: Array, targets: Array, loss_weights: Array) -> tuple[Losses, Array]:
+    """A chunk's losses, and the gradient by this device's logits. Four numbers a token cross the mesh."""
+    vocab, dtype, z_weight = softmax
+    # Without the barrier XLA may round the target's logit and not those in the sum, and the loss would be wrong.
+    stored = lax.optimization_barrier(product("td,vd->tv", x, table, dtype))  # [token, row]
+    rows = (first_row(table) + jnp.arange(len(table)))[None]
+    logits = stored.astype(FLOAT32)
+    if len(table) * c.size(c.VOCAB) > vocab:
+        logits = jnp.where(rows < vocab, logits, -jnp.inf)
+    top = c.pmax(logits.max(-1, keepdims=True), c.VOCAB)
+    total = jnp.exp(logits - top).sum(-1, keepdims=True)
+    ties = (logits == top).sum(-1, FLOAT32, keepdims=True)
+
+    place = targets[:, None] - first_row(table)
+    chosen = jnp.take_along_axis(stored, place.clip(0, len(table) - 1), -1).astype(FLOAT32) - top
+    chosen = jnp.where((place >= 0) & (place < len(table)), chosen, 0)  # one device holds each target's row
+    total, chosen, ties = c.psum(jnp.stack([total, chosen, ties]), c.VOCAB)
+
+    log_total, loss_weights = jnp.log(total), loss_weights[:, None]
+    probabilities = jnp.exp(logits - (top + log_total))
+    z_loss = jnp.zeros(())
+    if z_weight:  # it is a penalty whatever the sign of the weight
+        z_loss = (z_weight * (top + log_total) ** 2 * jnp.abs(loss_weights)).sum()
+        probabilities *= 1 + 2 * z_weight * (top + log_total) * jnp.sign(loss_weights)
+    d_logits = (probabilities - (rows == targets[:, None]).astype(FLOAT32)) * loss_weights
+    right = jnp.where((chosen == 0) & (loss_weights != 0), 1 / ties, 0).sum()
+    return Losses(((log_total - chosen) * loss_weights).sum() + z_loss, z_loss, right), d_logits.astype(x.dtype)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _losses(softmax: _Softmax, table: Weight, *chunks: Array) -> Losses:
+    """With no z-loss, `(loss_weights * softmax_cross_entropy(x @ table.T, targets)).sum()`, from chunks of those."""
+    losses = lax.map(lambda chunk: _chunk(softmax, table.value.astype(table.dtype), *chunk)[0], chunks)
+    return jax.tree.map(jnp.sum, losses)
+
+
+def _forward(softmax: _Softmax, table: Weight, *chunks: Array) -> tuple[Losses, Any]:
+    """Finds the gradients while each chunk's logits exist, so that they are neither kept nor computed twice.
+
+    A loss scale that is applied to the result therefore comes too late to stop them underflowing.
+    """
+    value = table.value.astype(table.dtype)
+
+    def visit(d_table: Array | None, chunk: tuple[Array, ...]) -> Any:
+        loss, d_logits = _chunk(softmax, value, *chunk)
+        dx = product("tv,vd->td", d_logits, value, value.dtype)
+        if d_table is not None:
+            d_table += product("tv,td->vd", d_logits, chunk[0], FLOAT32)
+        return d_table, (loss, dx)
+
+    zeros = None if table.master is None else jnp.zeros_like(table.master, FLOAT32)
+    d_table, (losses, dx) = lax.scan(visit, zeros, chunks)
+    return jax.tree.map(jnp.sum, losses), (replace(table, master=d_table), dx)
+
+
+def _backward(softmax: _Softmax, saved: Any, d_losses: Losses) -> Any:
+    (table, dx), d_loss = saved, d_losses.total
+    d_master = None if table.master is None else (table.master * d_loss).astype(table.use.gradient)
+    d_table = replace(table, value=jnp.zeros_like(table.value), master=d_master)
+    return d_table, dx * d_loss.astype(dx.dtype), None, None
+
+
+_losses.defvjp(_forward, _backward)

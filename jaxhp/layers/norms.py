@@ -1,0 +1,85 @@
+"""LayerNorm (Ba et al., 2016) and RMSNorm (Zhang and Sennrich, 2019), in float32 whatever their input's dtype."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxhp.core.parameters import declare
+from jaxhp.core.spmd import collectives as c
+from jaxhp.core.weights import read
+from jaxhp.layers.dense import Layer
+
+
+class Norm(Layer):
+    """Multiplies by `offset` plus its scale. Returns float32; the next layer casts to what it computes in."""
+
+    fp32_params = True
+
+    def __init__(self, width: int, eps: float, centred: bool, offset: float = 0.0) -> None:
+        self.scale = declare(mean=1.0 - offset, width=width)
+        self.bias = declare(width=width) if centred else None
+        self.eps, self.offset = eps, offset
+
+    def __call__(self, x: Array) -> Array:
+        centred = self.bias is not None
+        y = _normalize(centred, self.eps, x, self._factor()[None, None])
+        return y if self.bias is None else y + read(self.weight(self.bias))[None, None]
+
+    def _factor(self) -> Array:
+        scale = read(self.weight(self.scale))
+        return scale + self.offset if self.offset else scale
+
+
+class LayerNorm(Norm):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__(width, eps, centred=True)
+
+
+class RMSNorm(Norm):
+    def __init__(self, width: int, eps: float, offset: float = 0.0) -> None:
+        super().__init__(width, eps, centred=False, offset=offset)
+
+
+class HeadNorm(RMSNorm):
+    """Over the channels of each head of `[batch, position, head, channel]`, with one scale for all the heads."""
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(x.reshape(len(x), -1, x.shape[-1])).reshape(x.shape)
+
+    def _factor(self) -> Array:
+        return c.vary(super()._factor(), "tensor")  # so that its gradient is summed over the devices' heads
+
+
+Saved = tuple[Array, Array, Array | float, Array]  # the input, the scale, and each token's mean and 1 / deviation
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _normalize(centred: bool, eps: float, x: Array, scale: Array) -> Array:
+    """`(x - mean) / deviation * scale`. Its backward pass keeps no float32 array as large as `x`."""
+    return _forward(centred, eps, x, scale)[0]
+
+
+def _forward(centred: bool, eps: float, x: Array, scale: Array) -> tuple[Array, Saved]:
+    wide = x.astype(jnp.float32)  # [batch, position, width]
+    mean = _mean(wide) if centred else 0.0
+    inverse = lax.rsqrt(_mean(jnp.square(wide - mean)) + eps)
+    return (wide - mean) * inverse * scale, (x, scale, mean, inverse)
+
+
+def _backward(centred: bool, eps: float, saved: Saved, dy: Array) -> tuple[Array, Array]:
+    x, scale, mean, inverse = saved
+    x = lax.optimization_barrier(x)  # or XLA keeps the forward pass's float32 values for this one
+    normal, d_normal = (x.astype(jnp.float32) - mean) * inverse, dy * scale
+    dx = d_normal - normal * _mean(d_normal * normal)
+    if centred:
+        dx = dx - _mean(d_normal)
+    return (dx * inverse).astype(x.dtype), (dy * normal).sum((0, 1), keepdims=True)
+
+
+def _mean(x: Array) -> Array:
+    return x.mean(-1, keepdims=True)
+
+
+_normalize.defvjp(_forward, _backward)

@@ -1,1 +1,0 @@
-"""The Flax NNX GPT: one definition for one device and for many."""

@@ -1,0 +1,1 @@
+"""The built-in GPT, made of public layers."""

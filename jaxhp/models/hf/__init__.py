@@ -1,0 +1,1 @@
+"""The GPT in Hugging Face's forms."""

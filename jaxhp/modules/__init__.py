@@ -1,1 +1,0 @@
-"""A user's own Flax module as a task."""

@@ -1,0 +1,1 @@
+"""A run, from its settings to its last save, and the model that it leaves."""

@@ -1,0 +1,1 @@
+"""A model to start from, evaluate, sample from or export."""

@@ -1,0 +1,198 @@
+"""The folders that transformers and peft load."""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from jaxhp.base.config.families import FAMILIES
+from jaxhp.base.config.settings import LoraSettings
+from jaxhp.base.errors import InputError
+from jaxhp.base.files.hub import JsonObject, is_folder, read_optional
+from jaxhp.base.files.staging import refuse_occupied, staged
+from jaxhp.base.terminal import warn
+from jaxhp.core.spmd.noise import rounded_at_random, seed_of
+from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
+from jaxhp.models.architecture import Architecture
+from jaxhp.models.hf.config import config_for, same_rope, settings_from
+from jaxhp.models.hf.places import Place, place_of
+from jaxhp.models.hf.weights import as_tensors, fingerprint, has_weights, write_weights
+from jaxhp.run.load.adapter import CONFIG, ROWS, TABLES, WEIGHTS
+from jaxhp.run.load.model_source import ModelSource
+from jaxhp.run.load.provenance import half_dtype
+from jaxhp.run.load.weights import types_of
+
+Read = Callable[[Collection[str]], Mapping[str, np.ndarray]]  # the float32 parameters of these names
+_rounded = jax.jit(rounded_at_random, static_argnums=1)
+
+
+class Export:
+    """One model's files. Raises InputError if no family of transformers can hold it.
+
+    Args:
+      dtype: of the weights that are written.
+    """
+
+    def __init__(self, arch: Architecture, source: ModelSource, tokenizer: Tokenizer | None, dtype: np.dtype) -> None:
+        self._arch, self._source, self._provenance, self._dtype = arch, source, source.provenance, dtype
+        self._tokenizer, self._adds_start = tokenizer, source.expects_start
+        name, self._config = config_for(arch, source.provenance.get("config"))
+        self._family = FAMILIES[name]
+
+    def write_model(self, out: Path, read: Read) -> None:
+        types = {name: one.update(dtype=self._dtype) for name, one in types_of(self._arch).items()}
+
+        def read_in_range(names: Collection[str]) -> dict[str, np.ndarray]:
+            return {name: self._cast(name, array) for name, array in read(names).items()}
+
+        with self._folder(out, "config.json", self._whole_config()) as draft:
+            write_weights(draft, self._family, types, read_in_range)
+            self._warn_of_rebuilt_tokenizer(draft)
+
+    def write_adapter(self, out: Path, lora: LoraSettings, factors: Mapping[str, np.ndarray], read: Read) -> None:
+        """`factors` are the adapters' by name, such as `blocks.0.attn.query.lora_a`."""
+        assert lora.rank
+        if self._arch.experts and any(".mlp." in name for name in factors):
+            raise InputError(
+                "the run has adapters on its experts, which are not written for peft. Export it merged, or train with "
+                "--lora.targets attn."
+            )
+        layers: defaultdict[str, dict[Place, str]] = defaultdict(dict)  # ours, by their module and the place in it
+        for layer in [name.removesuffix(".lora_a") for name in factors if name.endswith(".lora_a")]:
+            place = place_of(f"{layer}.kernel", self._family)
+            layers[place.key.removesuffix(".weight")][place] = layer
+        tensors: dict[str, np.ndarray] = {}
+        ranks = {}
+        for module, parts in layers.items():
+            a, b = _joined(
+                {place: (factors[f"{name}.lora_a"], factors[f"{name}.lora_b"]) for place, name in parts.items()}
+            )
+            for factor, array in {"lora_A": a, "lora_B": b}.items():
+                place = Place(f"base_model.model.{module}.{factor}.weight", transposed=True)
+                tensors |= as_tensors(self._cast(module, array), place)
+            ranks[module.split(".", 3)[-1]] = len(b)  # by its name within a block
+        tables = [name for name in TABLES if lora.tokens and name in types_of(self._arch)]
+        trained_tokens = {}
+        for name, table in read(tables).items():
+            module = place_of(name, self._family).key.removesuffix(".weight")
+            tensors[f"base_model.model.{module}.{ROWS}"] = self._cast(name, table[lora.tokens])
+            trained_tokens[module.rpartition(".")[2]] = lora.tokens
+        wider = {module: rank for module, rank in ranks.items() if rank != lora.rank}
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": self._base_model(lora),
+            "revision": self._provenance.get("revision"),
+            "r": lora.rank,
+            "lora_alpha": lora.scale * lora.rank,
+            "rank_pattern": wider,
+            "alpha_pattern": {module: lora.scale * rank for module, rank in wider.items()},
+            "target_modules": sorted(ranks),
+            "trainable_token_indices": trained_tokens or None,
+            "fan_in_fan_out": not self._family.transposed,
+            "inference_mode": True,
+        }
+        recorded = {"format": "pt"}
+        if "fingerprint" in self._provenance:
+            recorded["base_fingerprint"] = str(self._provenance["fingerprint"])
+        with self._folder(out, CONFIG, config) as draft:
+            save_file(tensors, draft / WEIGHTS, recorded)
+
+    @contextmanager
+    def _folder(self, out: Path, config_name: str, config: JsonObject) -> Iterator[Path]:
+        """Writes all but the weights. `out` is filled once the block ends."""
+        try:
+            refuse_occupied(out)
+            with staged(out, config_name) as draft:
+                (draft / config_name).write_text(json.dumps(config, indent=2))
+                if generation := self._provenance.get("generation"):
+                    (draft / "generation_config.json").write_text(json.dumps(generation, indent=2))
+                if self._tokenizer:
+                    self._tokenizer.save(draft, self._adds_start)
+                else:
+                    warn("the model has no tokenizer, so the folder has none. Name one with --tokenizer.")
+                yield draft
+                for path in draft.glob("*.safetensors"):  # the library makes them private
+                    shutil.copymode(draft / config_name, path)
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"out is {out}, which cannot be written ({error}). Choose another.") from None
+
+    def _whole_config(self) -> JsonObject:
+        tokenizer, original = self._tokenizer, self._provenance.get("config")
+        eot = tokenizer.eot if tokenizer else None
+        start = tokenizer.start[0] if tokenizer and tokenizer.start and self._adds_start else eot
+        tokens = {"bos_token_id": start, "eos_token_id": eot}
+        if original:
+            tokens = {key: original[key] for key in tokens if key in original}
+        config = self._config | tokens | {"dtype": self._dtype.name, "torch_dtype": self._dtype.name}
+        half = (
+            "bfloat16" if self._source.settings.get("precision.compute") == "bfloat16" else half_dtype(original or {})
+        )
+        if half and half != self._dtype.name:  # for a run that starts from this export
+            config["original_dtype"] = half
+        return {key: value for key, value in config.items() if key != "auto_map"}  # the model's own code is not copied
+
+    def _cast(self, name: str, array: np.ndarray) -> np.ndarray:
+        if self._source.rounds_at_random:
+            cast = np.asarray(_rounded(array, self._dtype, seed_of(name)))
+        else:
+            with np.errstate(over="ignore"):
+                cast = array.astype(self._dtype, copy=False)
+        if self._dtype == np.float16 and np.isinf(cast).any():
+            raise InputError(f"{name} holds {np.abs(array).max():g}, which is too large for float16. Use bfloat16.")
+        return cast
+
+    def _base_model(self, lora: LoraSettings) -> str | None:
+        """Refuses an adapter that would not give the run's model there."""
+        name, config = self._provenance.get("name"), self._provenance.get("config", {})
+        if config and not same_rope(self._arch, config):
+            raise InputError(
+                "the run changed its model's rope settings, which an adapter cannot hold. Export it merged."
+            )
+        added = range(config.get("vocab_size", self._arch.vocab), self._tokenizer.vocab if self._tokenizer else 0)
+        if name and not set(added) & set(range(self._arch.vocab)) <= set(lora.tokens):
+            raise InputError(f"the run added tokens to {name}, which its adapters lack. Export it merged.")
+        if name and is_folder(name) and not self._is_unchanged(name):
+            raise InputError(
+                f"{name} has changed since the run began, so the adapter does not fit it. Put it back, or export the "
+                "run merged, which needs nothing from there."
+            )
+        if not name:
+            origin = self._source.settings.get("init", "what the run started from")
+            warn(
+                f"the adapter's base is not a whole Hugging Face model. Export {origin}, or if this run went on from "
+                "its adapters then their base, and give that to peft.PeftModel.from_pretrained."
+            )
+        return name
+
+    def _is_unchanged(self, folder: str) -> bool:
+        """Runs of format 2 recorded only the config."""
+        then = self._provenance.get("fingerprint")
+        same_weights = has_weights(folder) and (then is None or then == fingerprint(folder))
+        now, config = read_optional(folder, "config.json"), self._provenance["config"]
+        return same_weights and settings_from(now, folder) == settings_from(config, folder)
+
+    def _warn_of_rebuilt_tokenizer(self, folder: Path) -> None:
+        """For some families transformers replaces a tokenizer's steps, whatever its files say."""
+        theirs = load_tokenizer(str(folder)) if self._tokenizer else None
+        if self._tokenizer and theirs and theirs.identity != self._tokenizer.identity:
+            warn(
+                f"for a {self._family.model_type} model, AutoTokenizer changes this tokenizer's steps, and may give "
+                "other ids. Load it with PreTrainedTokenizerFast."
+            )
+
+
+def _joined(parts: Mapping[Place, tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """One adapter for a tensor that holds several kernels side by side. Its rank is the sum of theirs."""
+    padded = [
+        np.pad(b, [(0, 0), (place.part * b.shape[1], (place.parts - 1 - place.part) * b.shape[1])])
+        for place, (_, b) in parts.items()
+    ]
+    return np.concatenate([a for a, _ in parts.values()], axis=1), np.concatenate(padded)

@@ -1,0 +1,375 @@
+"""`jaxhp.load`: a trained model, to evaluate, sample from or export."""
+
+import math
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxhp.base.config.flat import Flat, build
+from jaxhp.base.config.layout import MeshShape, parse_mesh
+from jaxhp.base.errors import InputError
+from jaxhp.base.files.paths import local_folder
+from jaxhp.base.runtime.devices import device_memory, find_devices, make_mesh
+from jaxhp.base.runtime.host import settings_restored
+from jaxhp.core.parameters import bind, parameters
+from jaxhp.data.chat import ChatTemplate
+from jaxhp.data.find.defaults import data_defaults, kinds_of
+from jaxhp.data.find.sources import open_windows
+from jaxhp.engine.generate import generate
+from jaxhp.engine.layout.reshard import Read, read_stored
+from jaxhp.engine.step.program import Program
+from jaxhp.models.architecture import resolve_architecture
+from jaxhp.models.gpt import GPT
+from jaxhp.run.load.completion import Completion
+from jaxhp.run.load.export import Export
+from jaxhp.run.load.generation import sampling_of, tokens_of
+from jaxhp.run.load.model_source import ModelSource, find_model
+from jaxhp.run.load.provenance import stop_tokens
+from jaxhp.run.load.starting import weights_for
+from jaxhp.run.load.weights import ModelWeights, types_of
+from jaxhp.run.loop.evaluate import evaluate
+from jaxhp.run.settings.origin import room_for_conversations
+from jaxhp.run.settings.recipe import resolve
+from jaxhp.run.setup.program import gpt_program
+
+EVALUATION_TOKENS = 1024  # in a microbatch
+MAX_TOKENS = 2**20  # that one call of `sample` may ask for
+WEIGHTS_SHARE = 0.8  # of a device's memory, the most that `sample` fills with weights
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    loss: float
+    perplexity: float
+    tokens: int  # the targets that the loss is a mean of
+
+
+def load(model: str | os.PathLike, *, tokenizer: str | None = None, platform: str = "auto") -> "LanguageModel":
+    """Opens a trained model, to evaluate, sample from or export. Its weights are read when they are first needed.
+
+    Args:
+      model: a run directory, one of its `checkpoints/STEP`, or a Hugging Face model or peft adapter, by its folder
+        or its name. `name@revision` is that branch, tag or commit.
+      tokenizer: for a model that carries none: `bytes`, a Hugging Face name, a folder or a `tokenizer.json`.
+      platform: `auto`, `cpu`, `gpu` or `tpu`.
+
+    Returns:
+      A `LanguageModel`.
+
+    Raises:
+      InputError: there is no such model or tokenizer, or the model has a feature that jaxhp does not implement,
+        or it was trained with the user's own model, attention or MLP, whose code is not stored.
+      RunError: the checkpoint is damaged, or the storage failed.
+
+    Example:
+      >>> model = jaxhp.load("runs/first")
+      >>> text = model.sample("Once", tokens=20)
+    """
+    source = find_model(model)
+    source.release()  # a model that is merely open must not stop its run from pruning
+    if source.manifest:
+        source.manifest.require_model_code((), source.name)
+    return LanguageModel(source, tokenizer, platform)
+
+
+class LanguageModel:
+    """A trained model, as `jaxhp.load` returns it.
+
+    Attributes:
+      architecture: its family and sizes.
+      tokenizer: its tokenizer, or None if it has none.
+    """
+
+    def __init__(self, source: ModelSource, named: str | None, platform: str) -> None:
+        tokenizer = source.tokenizer(named)
+        self._source, self._platform, self.tokenizer = source, platform, tokenizer
+        self._start = tokenizer.start if tokenizer and source.expects_start else ()
+        self.architecture = resolve_architecture(build(source.settings_for_new_data).model, None)
+        # A model's own tokenizer may have tokens past its embedding, as Gemma 3's has one for images.
+        if tokenizer and tokenizer.vocab > self.architecture.vocab and named:
+            raise InputError(
+                f"the tokenizer has {tokenizer.vocab} tokens, but the model has {self.architecture.vocab}. "
+                "Name the one that it was trained with."
+            )
+
+    @cached_property
+    @settings_restored()
+    def module(self) -> GPT:
+        """The Flax NNX model on one device: `module(tokens)` gives logits. A run's adapters are merged into it.
+
+        `evaluate`, `sample` and `export` all use the weights that it holds, also after they are changed.
+
+        Example:
+          >>> module = jaxhp.load("runs/first").module
+          >>> logits = module(jnp.array([[72, 105]]))  # [sample, position, vocab]
+        """
+        return self._module_on("1x1x1")
+
+    @settings_restored()
+    def evaluate(
+        self,
+        data: str | os.PathLike | Sequence[str | os.PathLike],
+        *,
+        context: int | None = None,
+        mesh: str | None = None,
+        compute: str = "float32",
+        **data_settings: Any,
+    ) -> Evaluation:
+        """Measures the mean loss over every window of `data`.
+
+        Args:
+          data: files, folders or globs of text, conversations or tokens, as `data.train` takes them.
+          context: the tokens in a window. The default is the model's own. For conversations it is 2,048, within
+            the model's limit, or a run's own if that is longer.
+          mesh: the devices' layout, as for `train`. The default puts every device on `data`.
+          compute: `float32`, `float16` or `bfloat16`.
+          **data_settings: the `data.` settings without their prefix, such as `dtype` and `field`. A run's own
+            `start_token`, `separate_documents` and `template_date` are the defaults.
+
+        Returns:
+          An `Evaluation`: the loss in nats a token, its perplexity, and the number of tokens that were predicted.
+
+        Raises:
+          InputError: a setting is wrong, or the data cannot be read or is shorter than one window.
+
+        Example:
+          >>> result = jaxhp.load("runs/first").evaluate("held-out.txt")
+          >>> loss, perplexity = result.loss, result.perplexity
+        """
+        given: Flat = {"mesh": mesh, "precision.compute": compute, "data.train": data}
+        given |= {"model.context": self.architecture.context if context is None else context}
+        given |= {f"data.{key}": value for key, value in data_settings.items()}
+        carried = ("data.separate_documents", "data.template_date")
+        given = {key: value for key, value in self._source.settings.items() if key in carried} | given
+        expects_start = bool(self._source.settings.get("data.start_token", not self._source.manifest))
+        chosen = data_defaults(build(given).data, self.tokenizer, expects_start)
+        if context is None and any(kinds_of(build(given).data)):
+            chosen["model.context"] = room_for_conversations(self._source.settings)
+        program = self._program(given | chosen)
+        shape = program.recipe.architecture
+        windows = open_windows(program.recipe.config.data, self.tokenizer, shape.context, shape.vocab)
+        with self._reading(program) as read:
+            params = read_stored(read, program.partition, program.mesh)
+        means, tokens = evaluate(program, params, {}, windows)
+        if not tokens:
+            raise InputError("the data has no target that counts, so it has no loss: mask_after_eot leaves all out.")
+        with np.errstate(over="ignore"):
+            return Evaluation(means["loss"], float(np.exp(means["loss"])), tokens)
+
+    def sample(
+        self,
+        prompt: str = "",
+        tokens: int | None = None,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
+        seed: int | None = None,
+        chat: bool = False,
+        system: str | None = None,
+        mesh: str | None = None,
+    ) -> str:
+        """Continues `prompt` until it has `tokens` more tokens, or the model gives one of its stop tokens.
+
+        What is left out comes from the model's generation_config.json. Without one it draws 100 tokens from the whole
+        vocabulary, at temperature 1.
+
+        Args:
+          prompt: the text to continue. If it is empty, the model starts a new document.
+          tokens: the most tokens to generate, up to 2**20.
+          temperature: divides the logits. 0 always takes the likeliest token.
+          top_k: draws only from this many of the likeliest tokens. 0 is no limit.
+          top_p: draws only from the fewest tokens whose probabilities add up to this.
+          min_p: draws only from tokens that are at least this share as likely as the likeliest.
+          repetition_penalty: makes each token that has come before less likely, as in transformers. 1 is none.
+          seed: the same seed gives the same text.
+          chat: the prompt is a user's turn, which the model's chat template renders.
+          system: with `chat`, a system turn to put before it.
+          mesh: the devices to split the weights over. The default is one, or all if the model is too large for one.
+
+        Returns:
+          The prompt followed by the new text. With `chat`, the reply alone.
+
+        Raises:
+          InputError: the model has no tokenizer or chat template, an argument is out of range, or the prompt is not
+            valid UTF-8.
+
+        Example:
+          >>> jaxhp.load("runs/first").sample("Once", tokens=20, temperature=0.8).startswith("Once")
+          True
+        """
+        sampling: Any = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        sampling |= {"repetition_penalty": repetition_penalty, "seed": seed}
+        return "".join(self.stream(prompt, tokens, chat=chat, system=system, mesh=mesh, **sampling))
+
+    @settings_restored()
+    def stream(
+        self,
+        prompt: str = "",
+        tokens: int | None = None,
+        *,
+        chat: bool = False,
+        system: str | None = None,
+        mesh: str | None = None,
+        **sampling: Any,
+    ) -> Completion:
+        """Does what `sample` does, a piece at a time.
+
+        Args:
+          prompt, tokens, chat, system, mesh: as for `sample`.
+          **sampling: its other arguments.
+
+        Returns:
+          An iterable of pieces of text. Once it has ended, its `reason` is `stop` if the model gave its `stop_token`,
+          or else `length`.
+
+        Raises:
+          InputError: as for `sample`.
+
+        Example:
+          >>> completion = jaxhp.load("runs/first").stream("Once", tokens=20)
+          >>> text, why = "".join(completion), completion.reason
+        """
+        rules, tokenizer = sampling_of(self._source.provenance, sampling, self._source.name), self.tokenizer
+        tokens = tokens_of(self._source.provenance) if tokens is None else tokens
+        if not tokenizer:
+            raise InputError(f"{self._source.name} has no tokenizer. Name one with --tokenizer.")
+        _check_request(prompt, tokens, chat, system)
+        stops = {tokenizer.eot, *stop_tokens(self._source.provenance)}
+        if chat:
+            template = ChatTemplate(tokenizer, self._source.settings.get("data.template_date"))
+            shown, start = [], template.prompt(prompt, system)
+            stops.add(template.end_of_turn())
+        else:
+            shown = tokenizer.encode(prompt).tolist()
+            start = [*self._start, *shown] or ([] if tokenizer.eot is None else [tokenizer.eot])
+        if not start:
+            raise InputError("the prompt is empty, and the tokenizer has no end-of-text token to start from.")
+        if max(start) >= self.architecture.vocab:
+            raise InputError(
+                f"the prompt holds {tokenizer.decode([max(start)])}, which the model has no embedding for."
+            )
+        mesh = mesh or self._mesh_that_fits()
+        module = self._module_on(mesh) if mesh else self.module
+        more = generate(module, self.architecture, start, tokens, rules, tokenizer.vocab)
+        return Completion(tokenizer, shown, more, {token for token in stops if token is not None})
+
+    @settings_restored()
+    def export(self, out: str | os.PathLike, *, dtype: str = "float32", adapter: bool = False) -> Path:
+        """Writes a folder that transformers loads, with the config, weights and tokenizer: all, or nothing.
+
+        It holds one file's weights in memory at a time.
+
+        Args:
+          out: a new or empty folder.
+          dtype: of the weights: `float32`, `bfloat16` or `float16`.
+          adapter: write only a LoRA run's adapters, for `peft`. Otherwise they are merged into the weights.
+
+        Returns:
+          The folder's absolute path.
+
+        Raises:
+          InputError: `out` holds something or cannot be written, no family of transformers can hold the model, or
+            `adapter` is asked of a model that has none.
+
+        Example:
+          >>> folder = jaxhp.load("runs/first").export("exported")
+          >>> (folder / "model.safetensors").exists()
+          True
+        """
+        if dtype not in ("float32", "bfloat16", "float16"):
+            raise InputError(f"dtype is {dtype!r}, but must be float32, bfloat16 or float16.")
+        out, lora = local_folder(out, "out"), build(self._source.settings).lora
+        if adapter and not lora.rank:
+            raise InputError(f"{self._source.name} is no run with --lora.rank, so it has no adapters to export.")
+        export = Export(self.architecture, self._source, self.tokenizer, jnp.dtype(dtype))
+        mesh, types = make_mesh(MeshShape(), find_devices(self._platform, MeshShape())), types_of(self.architecture)
+
+        def on_host(read: Read, names: Collection[str]) -> dict[str, np.ndarray]:
+            arrays = read({name: types[name].update(sharding=jax.NamedSharding(mesh, jax.P())) for name in names})
+            return {name: np.asarray(array, np.float32) for name, array in arrays.items()}
+
+        if adapter:
+            with self._files() as weights:
+                export.write_adapter(out, lora, weights.adapters(mesh), partial(on_host, weights.read))
+        else:
+            with self._reading() as read:
+                export.write_model(out, partial(on_host, read))
+        return out
+
+    def _module_on(self, mesh: str) -> GPT:
+        program = self._program({"mesh": mesh, "precision.compute": "float32"})
+        with self._reading() as read:
+            return bind(GPT(self.architecture), optax.tree.cast(read(program.resharder.logical), jnp.float32))
+
+    def _mesh_that_fits(self) -> str | None:
+        """None if one device will do."""
+        capacity = device_memory(find_devices(self._platform, MeshShape())[0])
+        size = sum(4 * math.prod(one.shape) for one in types_of(self.architecture).values())
+        return "fsdp=-1" if capacity and size > WEIGHTS_SHARE * capacity else None
+
+    @contextmanager
+    def _files(self, program: Program | None = None) -> Iterator[ModelWeights]:
+        """Keeps a checkpoint from being pruned meanwhile."""
+        self._source = self._source.reopened()
+        try:
+            yield weights_for(self._source, program) if program else ModelWeights(self._source)
+        finally:
+            self._source.release()
+
+    @contextmanager
+    def _reading(self, program: Program | None = None) -> Iterator[Read]:
+        """The weights that `module` holds, if it exists. Or else the files', so that no device need hold them all."""
+        if "module" not in vars(self):
+            with self._files(program) as files:
+                yield files.read
+            return
+        expected, weights = types_of(self.architecture), parameters(self.module)
+        for name in expected | weights:
+            found = np.shape(weights[name]) if name in weights else None
+            wanted = expected[name].shape if name in expected else None
+            if found != wanted:
+                raise InputError(
+                    f"module's {name} has the shape {found}, but the architecture's has {wanted}. "
+                    "Change the weights' values only."
+                )
+        yield lambda like: {
+            name: jax.device_put(np.asarray(weights[name], one.dtype), one.sharding) for name, one in like.items()
+        }
+
+    def _program(self, given: Flat) -> Program:
+        carried = ("model.", "precision.keep_fp32", "precision.allow_half")
+        inherited = {key: value for key, value in self._source.settings.items() if key.startswith(carried)}
+        config = build(inherited | given | {"platform": self._platform})
+        shape = parse_mesh(config.mesh)
+        devices = find_devices(config.platform, shape)
+        shape = shape.filled(len(devices))
+        config.batch.micro, config.batch.accumulation = (
+            max(EVALUATION_TOKENS // config.model.context, 1),
+            2 * shape.pipe - 1,
+        )
+        return gpt_program(resolve(config, shape, devices[0].platform, None, inherited), make_mesh(shape, devices))
+
+
+def _check_request(prompt: str, tokens: int, chat: bool, system: str | None) -> None:
+    if tokens < 0:
+        raise InputError(f"tokens is {tokens}, but must be 0 or more.")
+    if tokens > MAX_TOKENS:
+        raise InputError(f"tokens is {tokens}, but must be {MAX_TOKENS} or less.")
+    if any("\ud800" <= character <= "\udfff" for character in prompt + (system or "")):
+        raise InputError("the prompt is not valid UTF-8.")
+    if system is not None and not chat:
+        raise InputError("system is given, but chat is off. Add --chat.")
+    if chat and not prompt:
+        raise InputError("chat needs the user's turn: give --prompt.")

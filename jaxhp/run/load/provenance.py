@@ -1,0 +1,39 @@
+"""Where a model came from: what an export gives back of a Hugging Face model, and a fork's parent."""
+
+from typing import TypedDict
+
+from jaxhp.base.files.hub import JsonObject
+from jaxhp.run.store.parent import Parent
+
+
+class Provenance(TypedDict, total=False):
+    """A checkpoint's manifest holds it."""
+
+    name: str  # of that model, while the weights that do not train are still its own
+    revision: str  # the commit that a Hugging Face name stood for
+    fingerprint: int  # of a folder's weights
+    config: JsonObject  # its config.json
+    generation: JsonObject  # its generation_config.json
+    context: int  # that the run would have had, where it chose a shorter one for its conversations
+    parent: Parent
+
+
+def half_dtype(config: JsonObject) -> str | None:
+    """The half precision that a model was saved or trained in. jaxhp's wider exports record it."""
+    dtypes = (config.get(key) for key in ("dtype", "torch_dtype", "original_dtype"))
+    return min((dtype for dtype in dtypes if dtype in ("bfloat16", "float16")), default=None)
+
+
+def stop_tokens(provenance: Provenance) -> list[int]:
+    """Those at which transformers' `generate` stops."""
+    ids = provenance.get("generation", provenance.get("config", {})).get("eos_token_id")
+    return [token for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)]
+
+
+def stopping_at(provenance: Provenance, token: int | None) -> Provenance:
+    """With one more stop token, unless it is one already."""
+    if token is None or token in stop_tokens(provenance):
+        return provenance
+    config = provenance.get("config", {})
+    generation = provenance.get("generation", {key: config[key] for key in config if key.endswith("_token_id")})
+    return provenance | {"generation": generation | {"eos_token_id": [*stop_tokens(provenance), token]}}

@@ -1,0 +1,1 @@
+"""From what the user gave, and what a run has stored, to a `Recipe`."""

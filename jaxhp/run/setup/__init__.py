@@ -1,0 +1,1 @@
+"""From a recipe to a program and its first state."""

@@ -1,0 +1,278 @@
+"""`jaxhp.train`: starts a run or resumes one."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxhp.base.config.flat import flag, given
+from jaxhp.base.config.settings import Config
+from jaxhp.base.config.yaml_file import as_config
+from jaxhp.base.errors import InputError, Interrupted, RunError, require_extra
+from jaxhp.base.runtime import cluster
+from jaxhp.base.runtime.host import settings_restored
+from jaxhp.base.runtime.launch import start_runtime
+from jaxhp.base.runtime.signals import deferred_signals, passed_on
+from jaxhp.base.terminal import muted, say, warn
+from jaxhp.data.sampling.examples import Indexed
+from jaxhp.models.custom import CustomGPT
+from jaxhp.run.settings.recipe import Recipe
+from jaxhp.run.setup.agreement import require_same_directory, require_same_job, shared_directory
+from jaxhp.run.setup.job import Job, set_up
+from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.store import metrics_file
+from jaxhp.run.store.bucket_run import open_run
+from jaxhp.run.store.failure import failure_at, refuse_failed
+from jaxhp.run.store.retention import require_room
+from jaxhp.run.store.run_directory import RunDirectory
+from jaxhp.run.store.tensorboard import events
+
+if TYPE_CHECKING:  # these load Flax, which a refusal of bad input should not wait for
+    import optax
+    from flax import nnx
+
+    from jaxhp.core.build import Build
+    from jaxhp.core.weights import Arrays
+    from jaxhp.engine.per_example.loss import Loss
+    from jaxhp.engine.step.program import Program
+    from jaxhp.engine.step.step import State
+    from jaxhp.run.setup.start import Start
+
+
+Callback = Callable[[Mapping[str, Any]], object]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What `train` returns.
+
+    Attributes:
+      out: the run directory, or its URL.
+      step: the last step that is done.
+      loss: the training loss of that step, or None if it was not finite.
+      val_loss: the validation loss, or None unless that step was evaluated.
+      model: the trained `nnx.Module`, in float32 and with dropout off. Its arrays stay sharded over the run's mesh.
+      optimizer_state: that of your own optimizer, or None.
+    """
+
+    out: Path | str
+    step: int
+    loss: float | None
+    val_loss: float | None
+
+    @cached_property
+    def model(self) -> "nnx.Module":
+        """`train` fills this in if it was given code. The built-in GPT takes no memory until it is asked for."""
+        from jaxhp.run.load.language_model import load
+
+        return load(str(open_run(self.out).checkpoint(self.step))).module
+
+    @cached_property
+    def optimizer_state(self) -> "optax.OptState | None":
+        """`train` fills this in if it was given an optimizer."""
+        return None
+
+
+@passed_on()
+@settings_restored()
+def train(
+    config: Config | str | os.PathLike | None = None,
+    *,
+    model: "Build | CustomGPT | None" = None,
+    loss: "Loss | None" = None,
+    data: Indexed | None = None,
+    validation: Indexed | None = None,
+    optimizer: "optax.GradientTransformation | None" = None,
+    callbacks: Sequence[Callback] = (),
+) -> Result:
+    """Trains the built-in GPT as `jaxhp train` does, or a model of your own. The same call and `out` resume a run.
+
+    Args:
+      config: a `Config`, or the path of a YAML file. Only what it sets overrides the settings stored in its `out`.
+      model: `build(rngs)`, which returns an `nnx.Module`; the `model.` and `data.` settings then do not apply. Or a
+        `CustomGPT`.
+      loss: `loss(model, example)` for one example. It returns a scalar or `(summed loss, count)`, and then optionally
+        a dict of metrics, which are averaged over the examples and logged.
+      data: anything with `len` and integer indexing that gives pytrees of arrays, all of the same shapes. For the
+        built-in GPT an example is `model.context + 1` token ids.
+      validation: the same, held out.
+      optimizer: any optax transformation. It owns its rate and decay; `optimizer.clip_norm` applies before it.
+      callbacks: functions that process 0 calls with each step's line of metrics, in order.
+
+    Returns:
+      The run directory, the last step with its losses, and the trained model.
+
+    Raises:
+      InputError: for a bad setting, file or example, for a model that this layout would train differently, and for a
+        change to a run that is finished.
+      RunError: if the run fails, or ended in failure before. With several processes that ends the process instead.
+      KeyboardInterrupt: after saving on a signal, also if the run has finished meanwhile.
+
+    Example:
+      >>> def loss(model, example):
+      ...     return optax.l2_loss(model(example["x"]), example["y"]).mean()
+      >>> config = jaxhp.Config(mesh="data=2,fsdp=2", steps=100, out="runs/linear")
+      >>> result = jaxhp.train(config, model=lambda rngs: nnx.Linear(8, 4, rngs=rngs), loss=loss, data=examples)
+    """
+    config, own = as_config(config), OwnParts(model, loss, data, validation, optimizer)
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError(f"callbacks is {callbacks!r:.60}, but must be a list of functions.")
+    start_runtime(config.distributed, config.platform)
+    with cluster.watched(config.distributed.timeout), muted(not cluster.leads()):
+        with cluster.no_timeout():  # it may tokenize
+            job = set_up(given(config), own)
+            if job.recipe.config.tensorboard:
+                require_extra("tensorboardX", "plot")
+        with cluster.no_timeout():
+            require_same_job(job)
+            program = own.program(job.recipe, job.mesh)
+        directory = shared_directory(job.directory)
+        directory.probe()
+        with directory.claimed() if cluster.leads() else nullcontext():
+            require_same_directory(directory)
+            step, state = _train_in(directory, job, program, callbacks)
+            line = next((line for line in directory.read_metrics() if line["step"] == step), {})
+        out = directory.path if isinstance(directory.path, Path) else str(directory.path)
+        result = Result(out, step, line.get("loss"), line.get("val_loss"))
+        if own.names:
+            vars(result)["model"] = program.module(state.params, _frozen_as_given(directory, step, program))
+        if optimizer is not None:
+            vars(result)["optimizer_state"] = state.optimizer
+    return result
+
+
+def _frozen_as_given(directory: RunDirectory, step: int, program: "Program") -> "Arrays":
+    from jaxhp.engine.layout.reshard import Resharder
+    from jaxhp.run.store.saved_weights import SavedWeights
+
+    if not program.frozen.declared:
+        return {}
+    saved = SavedWeights(directory.checkpoint(step), directory.manifest(step), {})
+    return saved.read(Resharder(program.frozen, program.mesh).logical)
+
+
+def _train_in(
+    directory: RunDirectory, job: Job, program: "Program", callbacks: Sequence[Callback]
+) -> tuple[int, "State"]:
+    """Returns the step that the run has reached, and its state."""
+    with cluster.no_timeout():
+        from jaxhp.run.load.starting import first_weights, rounds_at_random
+        from jaxhp.run.loop.loop import Loop
+        from jaxhp.run.loop.rollback import rolled_back, what_is_kept
+        from jaxhp.run.loop.saver import Saver
+        from jaxhp.run.setup.code import code_of
+        from jaxhp.run.setup.finished import refuse_what_is_not_done
+        from jaxhp.run.setup.signature import checked_start
+        from jaxhp.run.setup.start import agreed_manifest
+        from jaxhp.run.setup.summary import announce
+        from jaxhp.run.store.checkpoints import Checkpointer
+
+        config, checkpointer = job.recipe.config, Checkpointer(program)
+        job, start = checked_start(job, program, checkpointer)
+        job = replace(job, corpus=start.corpus, code=code_of(job.own, program))
+        if start.step < job.last_step:  # a user's code may refuse this layout, which must not be stored with the run
+            program.step.trace(start.state, program.abstract_batch())
+    manifest = agreed_manifest(directory, start.step) if start.step else None
+    if manifest and start.step >= job.last_step:
+        refuse_failed(directory, manifest)
+        refuse_what_is_not_done(job, manifest)
+    if start.step >= config.steps:
+        advice = _to_go_on(directory, job.recipe, start.step)
+        say(f"The run in {directory.path} is finished, at step {start.step}. {advice}")
+        return start.step, start.state
+    if start.step >= job.last_step:
+        say(f"The run in {directory.path} is at step {start.step}, so --stop-after leaves nothing to do.")
+        return start.step, start.state
+
+    if cluster.leads():
+        directory.remove_leftovers()
+        steps, once = range(start.step + 1, job.last_step + 1), 0 if start.frozen else checkpointer.frozen_size
+        require_room(directory, checkpointer.size, steps, config.checkpoint, once)
+    announce(job, program)
+    say(f"{'run':<8}{directory.path}" + (f", resumed after step {start.step}" if start.step else ""))
+    if program.frozen.declared and not start.frozen:  # now, as the model that they come from need not last
+        with cluster.no_timeout():
+            read, at_random = first_weights(job.source, program), rounds_at_random(job.source, program)
+            start = replace(start, frozen=checkpointer.save_frozen(directory, read, at_random))
+    if job.source:
+        job.source.release()
+    failure = cluster.exchange(failure_at(directory, manifest) if manifest else None)[0]
+    if failure:
+        warn(f"the run has failed, unless its next steps work: {failure['cause']}")
+    with deferred_signals() as received, directory.followed():
+        while True:
+            with _opened(directory, job, start) if cluster.leads() else nullcontext() as record:
+                cluster.exchange()
+                recorders = [record, *callbacks] if record else []
+                saver = Saver(job, directory, checkpointer, start)
+                loop = Loop(job, program, saver, start, recorders, received, failure)
+                loop.run()
+            if not loop.rollback:
+                break
+            rollbacks = [*loop.watch.record["rollbacks"], loop.rollback]
+            del loop  # the devices may have no room for two states
+            with cluster.no_timeout():
+                start, failure = rolled_back(job, directory, program, checkpointer, rollbacks), None
+
+    if began := loop.watch.record["began"]:
+        kept = what_is_kept(directory, loop.verdict.first_suspect)
+        warn(f"the run has yet to recover from the spike at step {began}. {kept}")
+    if loop.step >= config.steps:
+        say(f"Finished and saved at step {loop.step}. {_to_go_on(directory, job.recipe, loop.step)}")
+    elif loop.step == 0:
+        say(f"Stopped before step 1. To start: {_command(directory, job.recipe)}")
+    else:
+        say(f"Stopped and saved at step {loop.step} of {config.steps}. To resume: {_command(directory, job.recipe)}")
+    if signals := [number for numbers in cluster.exchange(received) for number in numbers]:
+        raise Interrupted(*signals, finished=loop.step >= config.steps)
+    return loop.step, loop.state
+
+
+def _command(directory: RunDirectory, recipe: Recipe) -> str:
+    if recipe.own:
+        return f"call jaxhp.train again with out={str(directory.path)!r}"
+    return f"jaxhp train --out {shlex.quote(str(directory.path))}"
+
+
+def _to_go_on(directory: RunDirectory, recipe: Recipe, step: int) -> str:
+    """The schedule is stretched too, or the added steps would train at its final rate."""
+    steps, schedule = 2 * step, recipe.schedule
+    keys = ["steps"]
+    if "optimizer" not in recipe.own and schedule.kind != "constant" and schedule.decay < steps:
+        keys.append("optimizer.decay_steps")
+    if not recipe.own:
+        return f"To go on: {_command(directory, recipe)} " + " ".join(f"{flag(key)} {steps}" for key in keys)
+    asks = [f"{key}={steps}" for key in keys] + ["a schedule that lasts as long"] * ("optimizer" in recipe.own)
+    return f"To go on: {_command(directory, recipe)}, {' and '.join(asks)}."
+
+
+@contextmanager
+def _opened(directory: RunDirectory, job: Job, start: "Start") -> Iterator[Callable[[metrics_file.Line], None]]:
+    """Brings the directory to the step that the run goes on from. Yields a function that records a step."""
+    for step, why in sorted(start.set_aside.items(), reverse=True):
+        directory.make_way(directory.checkpoint(step), why)
+    directory.write_settings(job.recipe.in_force())
+    directory.write_parent(job.provenance.get("parent"))
+    if job.tokenizer:
+        directory.write_tokenizer(job.tokenizer.save)
+    if not start.step and directory.has_work():
+        warn(f"the run has no checkpoint, so it starts again. Its metrics move to {directory.unsaved_metrics.name}.")
+    with directory.writing(directory.metrics):
+        logged = metrics_file.rewind(directory.metrics, start.step, directory.unsaved_metrics)
+    directory.publish()
+    if logged < start.step:
+        warn(f"{directory.metrics.name} has no lines for steps {logged + 1} to {start.step}; they cannot be recovered.")
+    with events(directory.tensorboard if job.recipe.config.tensorboard else None, start.step + 1) as write_events:
+
+        def record(line: metrics_file.Line) -> None:
+            with directory.writing(directory.metrics):
+                metrics_file.append(directory.metrics, line)
+                write_events(line)
+
+        yield record
+    with suppress(RunError):  # the events are whole only now, and nothing else has changed since the last save
+        directory.publish()

@@ -1,1 +1,0 @@
-"""The compiled training step, and the memory that it needs."""

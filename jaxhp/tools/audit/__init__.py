@@ -1,0 +1,1 @@
+"""What half precision loses, against float32."""

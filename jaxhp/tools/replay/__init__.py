@@ -1,0 +1,1 @@
+"""Whether a run's steps come out again as it recorded them."""

@@ -1,0 +1,1 @@
+"""Whether a layout gives the run of one device."""

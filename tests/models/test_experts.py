@@ -1,0 +1,115 @@
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from jaxhp.core.call import LayerCall
+from jaxhp.core.parameters import bind, declarations
+from jaxhp.layers.experts import Experts
+from jaxhp.models.gpt import GPT
+from tests import compiled, tiny
+from tests.models.test_reference import reference_loss
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_routing_matches_a_token_by_token_reference(k):
+    arch = tiny.recipe(model__experts=4, model__experts_per_token=k, model__capacity_factor=0.75).architecture
+    rng, layer = np.random.default_rng(0), Experts(arch, 0.02)
+    w = {name: 0.2 * rng.standard_normal(d.shape, np.float32) for name, d in declarations(layer).items()}
+    x = rng.standard_normal((3, 16, 32), np.float32)
+    lengths = np.array([16, 13, 16])
+
+    def run(layer, x):
+        return layer(x, call := LayerCall(training=True, real=np.arange(16) < lengths[:, None])), call.metrics
+
+    found, metrics = jax.jit(run)(bind(layer, w), x)
+    for row, length in enumerate(lengths):
+        shares = np.asarray(jax.nn.softmax(x[row, :length] @ w["router.kernel"]))
+        asked, expected = np.zeros(4), np.zeros((length, 32))
+        for position, token in enumerate(x[row, :length]):
+            chosen = np.argsort(-shares[position])[:k]
+            for expert in chosen:
+                asked[expert] += 1
+                gate = shares[position, expert] / (shares[position, chosen].sum() if k > 1 else 1)
+                if asked[expert] <= 3 * k:
+                    expected[position] += gate * jax.nn.gelu(token @ w["up.kernel"][expert]) @ w["down.kernel"][expert]
+        np.testing.assert_allclose(found[row, :length], expected, atol=1e-5)
+        assert metrics["balance_loss"][row] == pytest.approx(4 * asked @ shares.mean(0) / (length * k))
+        dropped = np.maximum(asked - 3 * k, 0).sum() / (length * k)
+        assert metrics["dropped_tokens"][row] == pytest.approx(dropped) and dropped > 0
+
+
+def test_the_gradient_includes_the_balancing_loss_weighted_by_the_loss_weights():
+    """A directional derivative along the router's own gradient, against central differences."""
+    program = tiny.program(model__experts=2, model__layers=1, model__balance_weight=10.0, model__experts_per_token=1)
+    weights, name = tiny.random_weights(program), "blocks.0.mlp.router.kernel"
+    batch = tiny.batch(program)
+
+    def objective(change, ids=batch.ids):
+        state = tiny.state_with(program, weights | {name: weights[name] + change})
+        _, measured = program.gradients(state, batch._replace(ids=ids))
+        return float(measured.loss) + 10 * float(measured.statistics.sums["balance_loss"][0])
+
+    gradient = tiny.loss_and_gradients(program, weights)[1][name]
+    step = 2e-4 * gradient / np.linalg.norm(gradient)
+    assert (objective(step) - objective(-step)) / 4e-4 == pytest.approx(np.linalg.norm(gradient), rel=0.02)
+    lengths = (batch.loss_weights > 0).sum(1, keepdims=True)
+    assert objective(0, np.where(np.arange(17)[None] <= lengths, batch.ids, 0)) == objective(0)  # other padding
+
+
+CROWDED = {"model__experts": 4, "model__layers": 2, "model__capacity_factor": 0.5, "model__dropout": 0.0}
+
+
+def every_expert(w, x, name):
+    """Runs every expert on every token, and mixes the best two."""
+    probabilities = jax.nn.softmax(x @ w[f"{name}.router.kernel"])
+    gates = probabilities * (probabilities >= jnp.sort(probabilities)[..., -2:-1]).astype(x.dtype)
+    hidden = jax.nn.gelu(jnp.einsum("btw,ewh->bteh", x, w[f"{name}.up.kernel"]))
+    return jnp.einsum("bteh,ehw,bte->btw", hidden, w[f"{name}.down.kernel"], gates / gates.sum(-1, keepdims=True))
+
+
+@cache
+def loss_without_drops():
+    program = tiny.program(**CROWDED)
+    with jax.numpy_rank_promotion("allow"):
+        reference = jax.jit(partial(reference_loss, layers=2, heads=4, mlp=every_expert))
+        return float(reference(tiny.random_weights(program), tiny.batch(program)))
+
+
+@pytest.mark.parametrize(
+    "mesh",
+    [
+        "1x1x1",
+        "expert=2",
+        pytest.param("fsdp=2,expert=2,pipe=2,tensor=2", marks=pytest.mark.slow),
+        pytest.param("data=2,fsdp=2,expert=4", marks=pytest.mark.slow),
+    ],
+)
+def test_evaluation_drops_no_token(mesh):
+    program = tiny.program(mesh, **CROWDED)
+    loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0)["loss"]
+    assert loss / targets == pytest.approx(loss_without_drops(), rel=1e-6)
+
+
+@pytest.mark.slow
+def test_the_modules_logits_drop_no_token_and_have_a_gradient():
+    program = tiny.program(**CROWDED)
+    gpt = bind(GPT(program.recipe.architecture), tiny.random_weights(program))
+    ids, loss_weights, _ = tiny.batch(program)
+
+    def loss(gpt):
+        losses = optax.softmax_cross_entropy_with_integer_labels(gpt(ids[:, :-1]), ids[:, 1:])
+        return losses.mean(where=loss_weights > 0)
+
+    assert jax.jit(loss)(gpt) == pytest.approx(loss_without_drops(), rel=1e-6)
+    assert jax.eval_shape(jax.grad(loss), gpt).blocks[0].mlp.up.kernel.shape == (4, 32, 128)
+
+
+@pytest.mark.slow
+def test_evaluating_64_experts_takes_less_memory_than_training_them():
+    program = tiny.program(model__experts=64, model__layers=1, model__context=256, model__dropout=0.0)
+    evaluation = program.evaluate.lower(program.abstract_state().params, {}, program.abstract_batch(), 0).compile()
+    assert evaluation.memory_analysis().temp_size_in_bytes < compiled.temporary_bytes(program)

@@ -1,0 +1,143 @@
+"""Each family against a tiny random model that transformers wrote and ran. `families/make.py` writes them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jaxhp
+from jaxhp.base.errors import InputError
+from jaxhp.engine.generate import Sampling, generate
+from jaxhp.models.hf.config import config_for, settings_from
+from tests import tiny
+from tests.imported import program_of, weights_of
+
+FOLDER = Path(__file__).parent / "families"
+FAMILIES = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "smollm3"]
+SLOW = pytest.mark.slow
+
+
+def logits_of(folder, tokens):
+    return jax.jit(lambda module: module(tokens[:, :-1]))(jaxhp.load(folder).module)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_logits_are_transformers(family):
+    expected = np.load(FOLDER / family / "outputs.npz")
+    np.testing.assert_allclose(logits_of(FOLDER / family / "model", expected["tokens"]), expected["logits"], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh", "settings"),
+    [
+        *((family, "1x1x1", {}) for family in FAMILIES),
+        ("gemma3_text", "2x2x2", {}),
+        *(pytest.param(family, "2x2x2", {}, marks=SLOW) for family in FAMILIES if family != "gemma3_text"),
+        pytest.param("qwen3_moe", "fsdp=2,expert=2,tensor=2", {"parallel.sequence": True}, marks=SLOW),
+        pytest.param("mixtral", "expert=2,pipe=2", {"parallel.recompute": "selective"}, marks=SLOW),
+    ],
+)
+def test_the_gradients_are_transformers(family, mesh, settings):
+    """The logits show that the importer puts each tensor in its place, so it may read the gradients too."""
+    folder, expected = FOLDER / family, np.load(FOLDER / family / "outputs.npz")
+    program = program_of(folder / "model", mesh, {"batch.size": 4} | settings)
+    batch = expected["tokens"], np.ones((4, 12), np.float32)
+    loss, gradients = tiny.loss_and_gradients(program, weights_of(folder / "model"), batch)
+    np.testing.assert_allclose(loss, expected["loss"], rtol=1e-5)
+    tiny.assert_same_gradients(gradients, weights_of(folder / "gradients"))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_export_gives_back_what_transformers_wrote(family, tmp_path):
+    original = FOLDER / family / "model"
+    export = jaxhp.load(original).export(tmp_path / "export")
+    found, expected = (load_file(folder / "model.safetensors") for folder in (export, original))
+    np.testing.assert_equal(found, expected)
+    for name in "config.json", "generation_config.json":
+        assert json.loads((export / name).read_text()).items() >= json.loads((original / name).read_text()).items()
+
+
+def test_the_cache_keeps_to_the_window_on_one_device_and_on_a_mesh():
+    model, prompt = jaxhp.load(FOLDER / "gemma3_text/model"), [3, 9, 27, 17, 19, 25]
+    for module in model.module, model._module_on("fsdp=2,pipe=2,tensor=2"):
+        new = list(generate(module, model.architecture, prompt, 6, Sampling(temperature=5.0), 32))
+        logits = np.asarray(logits_of(FOLDER / "gemma3_text/model", np.array([prompt + new])))[0, 5:]
+        rng = np.random.default_rng(0)
+        assert new == [Sampling(temperature=5.0).choose(row, rng) for row in logits]
+    assert max(shard.data.size for shard in module.blocks[0].mlp.up.kernel[...].addressable_shards) == 16 * 12 // 8
+
+
+def rewritten(family, tmp_path, tensors=lambda tensors: tensors, config=lambda config: config):
+    folder = shutil.copytree(FOLDER / family / "model", tmp_path / "model")
+    save_file(tensors(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config(json.loads((folder / "config.json").read_text()))))
+    return folder
+
+
+def test_gemma_with_a_vision_tower_and_the_keys_of_transformers_4_is_its_language_model(tmp_path, capsys):
+    def with_images(config):
+        older = {"rope_theta": 50.0, "rope_local_base_freq": 7.0, "sliding_window_pattern": 2}
+        older["rope_scaling"] = {"rope_type": "linear", "factor": 2.0}
+        text = {key: value for key, value in config.items() if key not in ("rope_parameters", "layer_types")}
+        return {"model_type": "gemma3", "text_config": text | older}
+
+    def nested(tensors):
+        return {f"language_model.{key}": a for key, a in tensors.items()} | {"vision_tower.x": np.ones(2, "f4")}
+
+    model, original = jaxhp.load(rewritten("gemma3_text", tmp_path, nested, with_images)), FOLDER / "gemma3_text/model"
+    assert "Only its language model" in capsys.readouterr().err
+    assert model.architecture == jaxhp.load(original).architecture
+    np.testing.assert_equal(weights_of(tmp_path / "model"), weights_of(original))
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        {"model_type": "olmo2"},
+        {"rope_scaling": {"rope_type": "yarn", "factor": 4}},
+        {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}},
+        {"attention_bias": True},
+        {"hidden_act": "relu"},
+        {"is_causal": False},
+        {"sliding_window": 8},
+        {"quantization_config": {"bits": 4}},
+        {"scale_attn_by_inverse_layer_idx": True, "model_type": "gpt2"},
+        {"mlp_only_layers": [0], "model_type": "qwen3_moe"},
+        {"final_logit_softcapping": 30.0, "model_type": "gemma3_text"},
+        {"layer_types": ["linear_attention"], "model_type": "gemma3_text"},
+    ],
+    ids=lambda feature: next(iter(feature)),
+)
+def test_a_feature_that_is_not_implemented_is_refused_by_name(feature):
+    with pytest.raises(InputError, match=f"m: {next(iter(feature))} is .* does not implement"):
+        settings_from({"model_type": "llama"} | feature, "m")
+
+
+def test_aliases_count_and_a_window_that_is_switched_off_does_not():
+    assert settings_from({"model_type": "gpt2", "num_attention_heads": 4}, "m")["model.heads"] == 4
+    assert "model.sliding_window" not in settings_from({"model_type": "qwen2", "sliding_window": 4096}, "m")
+
+
+@pytest.mark.parametrize(
+    ("settings", "holder"),
+    [
+        ({"experts": 4}, "mixtral"),
+        ({"experts": 4, "experts_per_token": 1}, "its routing|model.qk_norm"),
+        ({"experts": 4, "experts_per_token": 1, "qk_norm": True}, "qwen3_moe"),
+        ({"sliding_window": 4}, "mistral"),
+        ({"qk_norm": True, "sliding_window": 4, "window_pattern": "SF"}, "qwen3"),
+        ({"rope_pattern": "RN"}, "smollm3"),
+        ({"family": "gpt2", "experts": 4}, "model.experts"),
+    ],
+)
+def test_a_model_from_scratch_exports_as_a_family_that_can_hold_it(settings, holder):
+    arch = tiny.recipe(**{f"model__{key}": value for key, value in ({"family": "llama"} | settings).items()}).gpt
+    if "." in holder:
+        with pytest.raises(InputError, match=f"differs in ({holder})"):
+            config_for(arch)
+    else:
+        assert config_for(arch)[0] == holder
