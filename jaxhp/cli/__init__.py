@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from jaxhp.base.errors import InputError, Interrupted, RunError, did_you_mean, odd_space
+from jaxhp.base.private import flags_of
 from jaxhp.base.terminal import Log, answer, shown
 from jaxhp.cli.interrupts import reliable_ctrl_c
 from jaxhp.cli.output import guarded_streams
@@ -39,7 +40,7 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         """Parses the words. Flags may have underscores, and a value such as -1x2x2 is not taken for a flag."""
-        flags = self._option_string_actions
+        flags = flags_of(self)
         tidy: list[str] = []  # the words as argparse should see them
         verbatim: dict[str, str] = {}  # the values that it must not see
         remaining = iter(words)

@@ -17,7 +17,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 
 def add_flags(parser: argparse.ArgumentParser, keys: Iterable[str]) -> None:
-    groups: dict[str, argparse._ArgumentGroup] = {}
+    groups: dict[str, Any] = {}
     for key in keys:
         field, section = FIELDS[key], key.rpartition(".")[0]
         if section not in groups:

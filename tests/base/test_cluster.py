@@ -1,7 +1,6 @@
 """What the processes ask of the coordinator. Threads stand in for them, and a dictionary for its store."""
 
 import importlib.util
-import sys
 import threading
 import time
 import types
@@ -10,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import pytest
 
-from jaxhp.base.errors import InputError, RunError
+from jaxhp.base.errors import InputError
 from jaxhp.base.runtime import cluster
 from jaxhp.run.setup import agreement
 from jaxhp.run.store.run_directory import RunDirectory
@@ -57,7 +56,7 @@ def in_processes(monkeypatch):
 
         def process(rank):
             own = fresh_cluster()
-            own.runtime = lambda: types.SimpleNamespace(client=store, num_processes=count, process_id=rank)
+            own.distributed_state = lambda: types.SimpleNamespace(client=store, num_processes=count, process_id=rank)
             return work(own)
 
         with ThreadPoolExecutor(count) as pool:
@@ -81,18 +80,6 @@ def test_a_watched_run_asks_no_more_for_lasting_longer(in_processes):
         return in_processes(2, work)[1].requests
 
     assert requests(0.7) == requests(0.1)
-
-
-@pytest.mark.parametrize("changed", [{}, {"global_state": object()}], ids=["gone", "changed"])
-def test_without_jaxs_private_state_only_several_processes_are_lost(monkeypatch, refusal, changed):
-    monkeypatch.setitem(sys.modules, "jax._src.distributed", types.SimpleNamespace(**changed))
-    alone = fresh_cluster()
-    with alone.watched(1), alone.no_timeout():
-        assert (alone.size(), alone.leads(), alone.exchange(3)) == (1, True, [3])
-    with pytest.raises(RunError):
-        alone.runtime()
-    monkeypatch.setattr(jax.distributed, "initialize", lambda *args, **options: pytest.fail("it tried to join"))
-    assert "several processes need jax._src" in refusal(["train", "--distributed.auto"], status=1)
 
 
 def test_a_pod_whose_hosts_did_not_join_is_refused(monkeypatch):

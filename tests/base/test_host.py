@@ -109,12 +109,6 @@ def test_a_mesh_larger_than_the_processs_devices_gets_its_own():
     assert find_devices("cpu", parse_mesh("2x1x1")) == theirs
 
 
-def test_without_jaxlibs_client_a_larger_mesh_is_refused_with_the_way_round(monkeypatch):
-    monkeypatch.delattr("jaxlib.xla_client.make_cpu_client")
-    with pytest.raises(InputError, match="jax_num_cpu_devices', 99"):
-        find_devices("cpu", parse_mesh("99x1x1"))
-
-
 def test_a_gpu_that_does_not_start_gets_advice_for_old_gpus_too():
     with pytest.raises(InputError, match=r"jax\[cuda13\].*jax\[cuda12\].*V100"):
         find_devices("gpu", parse_mesh("1x1x1"))

@@ -1,60 +1,131 @@
-"""A JAX without `_check_vma` costs the fused attention kernels, and nothing else."""
+"""Each private name that jaxhp uses still does its job, and all of them stand in `jaxhp/base/private.py`."""
 
-import importlib.util
+import argparse
+import ast
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import pytest
+from flax import nnx
 
-from jaxhp.base.runtime.devices import make_mesh
-from jaxhp.core.spmd import opaque
-from jaxhp.layers.attention.kernels import expected_kernel
-from jaxhp.run.setup.program import gpt_program
-from jaxhp.tools.plan.plan import abstract_program
-from tests import tiny
+import jaxhp
+from jaxhp.base import private
 
-
-@pytest.fixture
-def lose_the_name(monkeypatch):
-    """Imports `opaque` anew with the name deleted, and keeps what it found. JAX itself still needs the name."""
-
-    def lose():
-        fresh = importlib.util.module_from_spec(opaque.__spec__)
-        with monkeypatch.context() as patch:
-            patch.delattr("jax._src.config._check_vma")
-            opaque.__spec__.loader.exec_module(fresh)
-        monkeypatch.setattr(opaque, "_check_vma", fresh._check_vma)
-
-    return lose
+SOURCE = Path(jaxhp.__file__).parent
+DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_exit", "_getframe", "_thread"}  # Python's own
+UNLISTED = ("jaxlib.",)  # no part of JAX's API, though without an underscore
+FORMATS = ("orbax.checkpoint._src.handlers",)  # written into checkpoints, and never imported
 
 
-def test_the_step_is_the_same_program_with_its_barriers_and_ordering(lose_the_name):
-    def lowered():
-        program = abstract_program(tiny.recipe("data=2,fsdp=2,pipe=2", model__layers=2, model__dropout=0.0))
-        traced = program.gradients.trace(program.abstract_state(), program.abstract_batch())
-        assert "opaque_kernel" in str(traced.jaxpr)
-        text = traced.lower(lowering_platforms=("cpu",)).as_text()
-        return sorted(re.findall(r"= \"?(stablehlo\.\w+).*?(\S+)$", text, re.M))  # each operation, with its type
-
-    expected = lowered()
-    lose_the_name()
-    assert lowered() == expected and any(name == "stablehlo.optimization_barrier" for name, _ in expected)
+def test_a_parser_lists_the_flags_of_its_groups_too():
+    parser = argparse.ArgumentParser(add_help=False)
+    action = parser.add_argument_group("model").add_argument("--layers")
+    assert private.flags_of(parser) == {"--layers": action}
 
 
-@pytest.mark.parametrize("platform", ["gpu", "tpu"])
-def test_fused_kernels_give_way_to_blockwise_and_say_why(lose_the_name, platform):
-    recipe = tiny.recipe(model__dropout=0.0, model__context=128)
-    assert expected_kernel(recipe.architecture, recipe.layout, "bfloat16", platform).name != "blockwise"
-    lose_the_name()
-    kernel = expected_kernel(recipe.architecture, recipe.layout, "bfloat16", platform)
-    assert kernel.name == "blockwise" and f"JAX {jax.__version__} lacks" in kernel.why
+def test_the_check_of_varying_axes_can_be_turned_off():
+    def varying_axes(x):
+        with private.unchecked_vma():
+            unchecked = jax.lax.axis_index("data")
+        found.extend(jax.typeof(index).mat.varying for index in (jax.lax.axis_index("data"), unchecked))
+        return x
+
+    found = []
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    jax.eval_shape(jax.shard_map(varying_axes, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()), jnp.zeros(2))
+    assert found == [{"data"}, set()]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("mesh", ["1x1x1", "4x1x1"])
-def test_the_gradients_are_the_same(lose_the_name, mesh):
-    expected = tiny.loss_and_gradients(tiny.program(model__layers=2))[1]
-    lose_the_name()
-    recipe = tiny.recipe(mesh, model__layers=2)
-    program = gpt_program(recipe, make_mesh(recipe.layout.mesh, jax.devices()))  # `tiny.program` may be traced already
-    tiny.assert_same_gradients(tiny.loss_and_gradients(program)[1], expected)
+def test_the_distributed_runtime_has_its_record():
+    state = private.distributed_state()
+    assert (state.client, state.num_processes, state.process_id) == (None, 1, 0)
+
+
+def test_host_devices_can_be_made_beside_jaxs():
+    devices = private.own_host_devices(3)
+    assert [device.platform for device in devices] == ["cpu"] * 3 and not set(devices) & set(jax.devices())
+
+
+@pytest.mark.parametrize("pytree", [True, False])
+def test_a_modules_class_says_whether_it_is_a_pytree(pytree):
+    class Module(nnx.Module, pytree=pytree):
+        pass
+
+    assert private.is_pytree_class(Module) is pytree
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+def test_packed_attention_is_lowered_for_an_absent_gpu_with_its_backward_call_marked(renamed):
+    def total(q, lengths, offsets):
+        return private.packed_cudnn_attention(q, q, q, lengths, offsets, 32).sum()
+
+    q, lengths, offsets = jnp.zeros((1, 128, 2, 64), jnp.bfloat16), jnp.zeros((1, 4), int), jnp.zeros((1, 5), int)
+    with private.absent_cudnn(91200, 9, renamed), private.deterministic_cudnn():
+        text = jax.jit(jax.grad(total)).trace(q, lengths, offsets).lower(lowering_platforms=("cuda",)).as_text()
+    prefix = "uncompiled" if renamed else ""
+    calls = re.findall(r'@"?(\w*)__cudnn\$fmhaSoftmax(\w*).*force_deterministic\S*: (\w+)', text)
+    assert sorted(calls) == [(prefix, "", "false"), (prefix, "Backward", "true")]
+
+
+def test_importing_the_file_imports_no_library():
+    program = "import sys, jaxhp.base.private; sys.exit(bool({'jax', 'jaxlib', 'flax'} & set(sys.modules)))"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name not in DOCUMENTED
+
+
+def defined_names(text):
+    nodes = list(ast.walk(ast.parse(text)))
+    assigned = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
+    names = {node.id for node in assigned if isinstance(node, ast.Name)}
+    names |= {node.attr for node in assigned if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"}
+    return names | {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+
+
+def private_names(text, own=frozenset()):
+    """Those that a file uses and that are not jaxhp's `own`: in an import, as an attribute, or spelled in a string."""
+    paths, attributes = [], []
+    for node in ast.walk(ast.parse(text)):
+        match node:
+            case ast.Import(names):
+                paths += [alias.name for alias in names]
+            case ast.ImportFrom(module, names):
+                paths += [f"{module}.{alias.name}" for alias in names]
+            case ast.Constant(str(string)) if re.fullmatch(r"(jax|jaxlib|flax|optax|orbax)(\.\w+)+", string):
+                paths += [] if string in FORMATS else [string]
+            case ast.Attribute(_, name):
+                attributes.append(name)
+            case ast.Call(ast.Name(function) | ast.Attribute(_, function), [_, ast.Constant(str(name)), *_]):
+                attributes += [name] if function in ("getattr", "hasattr", "setattr", "delattr", "object") else []
+    found = {path for path in paths if path.startswith(UNLISTED) or any(map(is_private, path.split(".")))}
+    return found | set(filter(is_private, attributes)) - own
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from jax._src import config",
+        "from jax.core import _hidden",
+        "import jaxlib.xla_client",
+        "importlib.import_module('flax._src.layers')",
+        "jax.config._holders",
+        "self._inherited",
+        "getattr(module, '_pytree__state', None)",
+        "mock.patch.object(library, '_table', {})",
+    ],
+)
+def test_the_search_finds_each_way_to_reach_one(line):
+    assert private_names(line)
+
+
+def test_no_other_file_has_one():
+    texts = {path: path.read_text() for path in SOURCE.rglob("*.py") if path != Path(private.__file__)}
+    own = set().union(*map(defined_names, texts.values()))
+    found = {str(path.relative_to(SOURCE)): private_names(text, own) for path, text in texts.items()}
+    assert {path: names for path, names in found.items() if names} == {}

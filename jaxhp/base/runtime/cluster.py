@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import jax
 
 from jaxhp.base.errors import InputError, Interrupted, RunError
+from jaxhp.base.private import distributed_state
 from jaxhp.base.terminal import shown
 
 _TICK_SECONDS, _FOR_EVER_MS = 0.2, 2**31 - 1
@@ -33,27 +34,13 @@ _untimed_blocks = 0  # the `no_timeout` blocks that are open
 _leaving = threading.Lock()
 
 
-def runtime() -> Any:
-    """JAX's record of its distributed runtime. Its key-value store has no public name; Orbax reaches it so too."""
-    try:
-        from jax._src.distributed import global_state
-    except ImportError:
-        global_state = None  # type: ignore[assignment]
-    if not all(hasattr(global_state, name) for name in ("client", "num_processes", "process_id")):
-        raise RunError(
-            f"several processes need jax._src.distributed.global_state, which JAX {jax.__version__} has changed. "
-            "Train in one process, or run `pip install jax==0.10.2`."
-        )
-    return global_state
-
-
 def size() -> int:
-    return runtime().num_processes if jax.distributed.is_initialized() else 1
+    return distributed_state().num_processes if jax.distributed.is_initialized() else 1
 
 
 def rank() -> int:
     """This process's number, from 0. On a TPU pod it need not be `jax.process_index()`."""
-    return runtime().process_id if jax.distributed.is_initialized() else 0
+    return distributed_state().process_id if jax.distributed.is_initialized() else 0
 
 
 def leads() -> bool:
@@ -84,7 +71,7 @@ def exchange(value: Any = None) -> list[Any]:
     """
     if size() == 1:
         return [value]
-    client, number = runtime().client, next(_rounds)
+    client, number = distributed_state().client, next(_rounds)
     folder = f"jaxhp/exchange/{number}"
     if leads():
         theirs = [client.blocking_key_value_get(f"{folder}/{peer}", _FOR_EVER_MS) for peer in range(1, size())]
@@ -103,7 +90,7 @@ def later_barrier() -> Callable[[], None]:
     if size() == 1:
         return lambda: None
     name = f"jaxhp/barrier/{exchange(uuid.uuid4().hex)[0]}"
-    return lambda: runtime().client.wait_at_barrier(name, _FOR_EVER_MS)
+    return lambda: distributed_state().client.wait_at_barrier(name, _FOR_EVER_MS)
 
 
 @contextmanager
@@ -186,7 +173,7 @@ def _listen(outcome: str, done: threading.Event) -> None:
     """Leaves one request with the coordinator, which answers it once any process reports the outcome."""
     while not done.is_set():
         try:
-            failure = json.loads(runtime().client.blocking_key_value_get(outcome, _FOR_EVER_MS))
+            failure = json.loads(distributed_state().client.blocking_key_value_get(outcome, _FOR_EVER_MS))
         except jax.errors.JaxRuntimeError:  # the request has expired, after 24 days, or the coordinator is gone
             done.wait(1)
             continue
@@ -198,7 +185,7 @@ def _listen(outcome: str, done: threading.Event) -> None:
 
 def _report(outcome: str, failure: tuple[int, int, str] | None) -> None:
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # a peer was first, or is gone
-        runtime().client.key_value_set(outcome, json.dumps(failure))
+        distributed_state().client.key_value_set(outcome, json.dumps(failure))
 
 
 def _fail(outcome: str, status: int, message: str) -> NoReturn:
@@ -211,7 +198,7 @@ def _leave(status: int, message: str) -> NoReturn:
     with _leaving:
         _say(message)
         with contextlib.suppress(jax.errors.JaxRuntimeError):
-            runtime().client.wait_at_barrier("jaxhp/leaving", 2000)
+            distributed_state().client.wait_at_barrier("jaxhp/leaving", 2000)
         if leads():
             time.sleep(0.5)  # the others abort if their coordinator goes first
         os._exit(status)

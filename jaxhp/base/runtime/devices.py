@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh
 from jaxhp.base.config.chips import find_chip
 from jaxhp.base.config.layout import AXES, MeshShape
 from jaxhp.base.errors import InputError, first_line
+from jaxhp.base.private import own_host_devices
 from jaxhp.base.runtime import cluster, host
 from jaxhp.base.runtime.owner import before_start
 from jaxhp.base.terminal import warn
@@ -46,14 +47,12 @@ def find_devices(platform: str, mesh_shape: MeshShape, local: int | None = None)
                 "must use them all. Change the mesh or --distributed.local-devices."
             )
     if found == "cpu" and len(devices) < mesh_shape.devices <= MAX_HOST_DEVICES:
-        devices = host.private_devices(mesh_shape.devices) or devices
+        devices = own_host_devices(mesh_shape.devices)
     if len(devices) < mesh_shape.devices:
         if found != "cpu":
             fix = "Use a smaller mesh, or rehearse this one with --platform cpu."
-        elif mesh_shape.devices > MAX_HOST_DEVICES:
-            fix = f"At most {MAX_HOST_DEVICES} can be rehearsed. Shrink the data axis, which does not change the run."
         else:
-            fix = f"Call jax.config.update('jax_num_cpu_devices', {mesh_shape.devices}) before JAX is first used."
+            fix = f"At most {MAX_HOST_DEVICES} can be rehearsed. Shrink the data axis, which does not change the run."
         raise InputError(
             f"mesh {mesh_shape} needs {mesh_shape.devices} devices, but JAX has {len(devices)} ({found}). {fix}"
         )

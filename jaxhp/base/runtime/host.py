@@ -8,9 +8,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
@@ -63,18 +61,6 @@ def request_devices(count: int) -> None:
     if count > max(jax.config.values["jax_num_cpu_devices"], 1):
         with contextlib.suppress(RuntimeError):  # JAX has started; the caller checks what it has
             jax.config.update("jax_num_cpu_devices", count)
-
-
-@cache
-def private_devices(count: int) -> list[jax.Device]:
-    """Host devices on a client of jaxhp's own, which `jax.devices()` does not list. Empty if jaxlib cannot make one."""
-    try:
-        from jaxlib.xla_client import make_cpu_client  # it has no public name, so only this feature depends on it
-
-        client: Any = make_cpu_client(num_devices=count)  # jaxlib gives no usable type
-    except (ImportError, TypeError):
-        return []
-    return client.devices()
 
 
 def compile_alike(platform: str) -> None:

@@ -45,7 +45,6 @@ def start_runtime(settings: DistributedSettings, platform: str = "auto") -> bool
     peers = find_peers(settings, os.environ)
     if peers is None:
         return False
-    cluster.runtime()  # if this JAX lacks it, say so before anyone waits
     usable = _usable_gpus(platform)  # before joining, which has a timeout: a sick driver can hang
     _join(peers, settings)
     _take_gpus(usable, settings.local_devices)

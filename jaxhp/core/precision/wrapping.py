@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxhp.base.private import is_pytree_class
 from jaxhp.core.precision.casts import Casts, cast, is_nnx
 from jaxhp.core.precision.linen import intercepting
 from jaxhp.core.precision.policy import FLOAT32
@@ -109,8 +110,7 @@ def _subclass(kind: type, plan: Plan) -> type:
 
     body: dict[str, object] = {name: _Method(kind, name, plan).wrapper() for name in _method_names(kind)}
     body |= {"jaxhp_wraps": kind, "__reduce_ex__": reduce, "__module__": kind.__module__}
-    options = {} if getattr(kind, "_pytree__is_pytree", True) else {"pytree": False}  # a subclass does not inherit it
-    return type(kind)(kind.__name__, (kind,), body, **options)
+    return type(kind)(kind.__name__, (kind,), body, pytree=is_pytree_class(kind))  # a subclass does not inherit that
 
 
 def _blank(kind: type, plan: Plan) -> nnx.Module:

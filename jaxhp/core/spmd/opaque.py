@@ -2,7 +2,6 @@
 
 Such a kernel talks to no other device, but does not say along which axes its results vary, and JAX offers no switch
 for one call. So the kernel is traced with the check off, and wrapped in a primitive that states the types for it.
-The switch is a private name, which only `locally` needs: a function of plain `lax` operations passes the check.
 """
 
 import operator
@@ -16,18 +15,9 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import mlir
 
-try:
-    from jax._src.config import _check_vma
-except ImportError:
-    _check_vma = None  # type: ignore[assignment]
-
+from jaxhp.base.private import unchecked_vma
 
 Lowering = Callable[[], AbstractContextManager[Any]]  # makes a context for a function to be lowered in
-
-
-def can_call_kernels() -> bool:
-    """Whether `locally` works with this JAX."""
-    return _check_vma is not None
 
 
 def locally(kernel: Callable[..., Array], *args: Array, given: tuple = (), lowering: Lowering = nullcontext) -> Array:
@@ -66,15 +56,11 @@ def sealed(tree: Any) -> Any:
 def call_opaque(function: Callable[..., Any], like: Any, *inputs: Any, lowering: Lowering = nullcontext) -> Any:
     """`function(*inputs)`, whose results are taken on trust to vary as `like` does: a type, or one for each result."""
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), inputs)
-    with _unchecked():
+    with unchecked_vma():
         traced, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
     likes = tuple(jax.tree.leaves(jax.tree.broadcast(like, results)))
     leaves = _opaque.bind(*jax.tree.leaves(inputs), traced=_Traced(traced, lowering), likes=likes)
     return jax.tree.unflatten(jax.tree.structure(results), leaves)
-
-
-def _unchecked() -> Any:
-    return _check_vma(False) if can_call_kernels() else nullcontext()
 
 
 class _Traced:
@@ -93,7 +79,7 @@ def _types(*_: Any, traced: _Traced, likes: tuple) -> list:
 
 
 def _lower(context: Any, *args: Any, traced: _Traced, likes: tuple) -> Any:
-    with _unchecked(), traced.lowering():
+    with unchecked_vma(), traced.lowering():
         return mlir.lower_fun(traced.run)(context.replace(avals_in=traced.inputs, avals_out=traced.outputs), *args)
 
 

@@ -4,15 +4,15 @@ Arrays are `[batch, position, head, channel]`. Keys and values may have fewer he
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxhp.base.private import deterministic_cudnn, packed_cudnn_attention
 from jaxhp.core.spmd.opaque import locally
 from jaxhp.data.sampling.source import MOST_DOCUMENTS
 from jaxhp.layers.attention.mask import Mask
@@ -46,9 +46,10 @@ def cudnn(q: Array, k: Array, v: Array, mask: Mask, deterministic: bool) -> Arra
     k, v = (jnp.repeat(x, whole.key_heads // x.shape[2], 2) for x in (k, v))
     kernel = partial(_packed if packed else _causal, mask.window)
     given: tuple[Array, ...] = () if mask.positions is None else segments(mask.positions)
+    lowering = deterministic_cudnn if deterministic else nullcontext
 
     def call(inputs: tuple[Array, ...]) -> Array:
-        return locally(kernel, *inputs[:3], given=inputs[3:], lowering=_marked if deterministic else nullcontext)
+        return locally(kernel, *inputs[:3], given=inputs[3:], lowering=lowering)
 
     if part == whole:
         return call((q, k, v, *given))
@@ -69,31 +70,7 @@ def _causal(window: int | None, q: Array, k: Array, v: Array) -> Array:
 
 
 def _packed(window: int | None, q: Array, k: Array, v: Array, lengths: Array, offsets: Array) -> Array:
-    from jax._src.cudnn import fused_attention_stablehlo as library  # the public function has no packed layout
-
-    return library.dot_product_attention(
-        q, k, v, q_seqlen=lengths, kv_seqlen=lengths, q_offsets=offsets, kv_offsets=offsets,
-        scale=q.shape[-1] ** -0.5, mask_type=library.MaskType.PADDING_CAUSAL, sliding_window_length=window,
-    )  # fmt: skip
-
-
-def _marked() -> AbstractContextManager[object]:
-    """Marks each backward call as deterministic while JAX lowers it.
-
-    XLA does that itself, but only to the first of several equal calls. It files cuDNN's graph under the marked call,
-    and then crashes when it finds none for the second layer. JAX has no argument for the mark.
-    """
-    from jax._src.cudnn import fused_attention_stablehlo as library
-
-    unmarked = library.create_dot_product_attention_backend_config_base
-
-    def configuration(*arguments: Any) -> dict[str, Any]:
-        *_, is_backward = arguments
-        found = unmarked(*arguments)
-        found["cudnn_fmha_backend_config"]["force_deterministic"] = is_backward
-        return found
-
-    return mock.patch.object(library, unmarked.__name__, configuration)
+    return packed_cudnn_attention(q, k, v, lengths, offsets, window)
 
 
 def segments(positions: Array) -> tuple[Array, Array]:

@@ -11,7 +11,6 @@ from jaxhp.base.errors import RunError
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.flags import is_deterministic
 from jaxhp.base.terminal import byte_size
-from jaxhp.core.spmd.opaque import can_call_kernels
 from jaxhp.layers.attention import trial, workspace
 from jaxhp.models.architecture import Architecture
 
@@ -45,8 +44,6 @@ def expected_kernel(arch: Architecture, layout: Layout, compute: str, platform: 
         return Kernel("blockwise", why)
     if compute == "float32" or (platform, compute) == ("tpu", "float16"):
         return Kernel("blockwise", f"the fused kernel does not take {compute}")
-    if not can_call_kernels():
-        return Kernel("blockwise", f"JAX {jax.__version__} lacks a switch that fused kernels need; JAX 0.12.1 has it")
     if platform == "tpu":
         return (
             Kernel("blockwise", "splash needs a context that 128 divides") if arch.context % 128 else Kernel("splash")

@@ -3,16 +3,15 @@
 import importlib.metadata
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, NamedTuple
-from unittest import mock
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 import jax
 from jax.experimental import topologies
 
 from jaxhp.base.config.chips import HOST_GPUS, Chip
 from jaxhp.base.errors import InputError, RunError, first_line
+from jaxhp.base.private import absent_cudnn
 from jaxhp.base.runtime.devices import make_mesh
 from jaxhp.layers.attention.kernels import Kernel, cudnn_call
 from jaxhp.run.settings.recipe import Recipe
@@ -130,24 +129,5 @@ def tracing_for(chip: Chip, kernel: Kernel) -> AbstractContextManager[None]:
     return pretending_to_have(PROCESSORS[chip.name]) if kernel.name == "cudnn" else nullcontext()
 
 
-@contextmanager
-def pretending_to_have(gpu: Processor) -> Iterator[None]:
-    """JAX's wrapper of cuDNN asks this machine's own GPU what it can do. Answers for `gpu` instead."""
-    answers: dict[str, Any] = {
-        "check_cudnn_version": lambda: CUDNN_VERSION,
-        "check_compute_capability": lambda least: gpu.capability >= float(least),
-        "is_cuda_compute_capability_equal": lambda capability: gpu.capability == float(capability),
-    }
-    with ExitStack() as stack:
-        try:
-            wrapper = importlib.import_module("jax._src.cudnn.fused_attention_stablehlo")  # private
-            if RENAMES_CUDNN:
-                names = wrapper._custom_name_maps
-                answers["_custom_name_maps"] = {key: f"uncompiled{name}" for key, name in names.items()}
-            stack.enter_context(mock.patch.multiple(wrapper, **answers))
-        except (ImportError, AttributeError) as error:
-            raise RunError(
-                f"--compile cannot stand in for cuDNN with JAX {jax.__version__} ({first_line(error)}). "
-                "Plan without it, or install JAX 0.12.1."
-            ) from None
-        yield
+def pretending_to_have(gpu: Processor) -> AbstractContextManager[None]:
+    return absent_cudnn(CUDNN_VERSION, gpu.capability, RENAMES_CUDNN)
