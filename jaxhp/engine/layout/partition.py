@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jaxhp.base.config.layout import Layout, round_up
+from jaxhp.base.names import split_name
 from jaxhp.core.precision.policy import FLOAT32
 from jaxhp.core.spmd.collectives import REPLICAS, TARGETS, VOCAB
 
@@ -79,12 +79,6 @@ class Stored:
         if array.shape == self.shape:
             return array
         return xp.pad(array, [(0, full - n) for full, n in zip(self.shape, array.shape, strict=True)])
-
-
-def split_name(name: str) -> tuple[int | None, str]:
-    """`blocks.3.mlp.up.kernel` is `(3, "mlp.up.kernel")`; a parameter outside the blocks has no layer."""
-    match = re.fullmatch(r"blocks\.(\d+)\.(.+)", name)
-    return (int(match[1]), match[2]) if match else (None, name)
 
 
 class Partition:

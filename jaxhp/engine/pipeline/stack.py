@@ -13,11 +13,12 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 
 from jaxhp.base.config.layout import Layout
+from jaxhp.base.names import split_name
 from jaxhp.core.precision.policy import Rule
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd import noise
 from jaxhp.core.weights import Weights, due_with
-from jaxhp.engine.layout.partition import Partition, split_name
+from jaxhp.engine.layout.partition import Partition
 from jaxhp.engine.pipeline.stages import Activations, Statistics
 
 Kind = TypeVar("Kind")

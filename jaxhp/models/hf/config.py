@@ -9,7 +9,6 @@ from jaxhp.base.config.flat import Flat, build
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.hub import JsonObject
 from jaxhp.models.architecture import Architecture, resolve_architecture
-from jaxhp.run.load.provenance import half_dtype
 
 _ACTIVATIONS = {  # export writes the first name of each
     "silu": "silu",
@@ -47,6 +46,12 @@ def text_part(config: JsonObject) -> JsonObject:
     outer = {key: value for key, value in config.items() if key in ("dtype", "torch_dtype", "eos_token_id")}
     family = FAMILIES["gemma3"]
     return config["text_config"] | outer | {"model_type": family.model_type, "architectures": [family.class_name]}
+
+
+def half_dtype(config: JsonObject) -> str | None:
+    """The half precision that a model was saved or trained in. jaxhp's wider exports record it."""
+    dtypes = (config.get(key) for key in ("dtype", "torch_dtype", "original_dtype"))
+    return min((dtype for dtype in dtypes if dtype in ("bfloat16", "float16")), default=None)
 
 
 def settings_from(config: JsonObject, model: str) -> Flat:

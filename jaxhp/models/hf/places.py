@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from jaxhp.base.config.families import Family
-from jaxhp.engine.layout.partition import split_name
+from jaxhp.base.names import split_name
 
 HEAD = "lm_head.weight"
 EXPERT = "{expert}"  # in a key, for a parameter that is one tensor for each expert

@@ -20,7 +20,6 @@ from safetensors.numpy import save_file
 from jaxhp.base.config.families import Family
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.hub import find_file, read_json
-from jaxhp.core.weights import Arrays
 from jaxhp.models.hf.places import EXPERT, HEAD, Place, other_place_of, place_of, usual_key
 
 SHARD_BYTES = 5 * 10**9
@@ -61,7 +60,7 @@ class WeightFiles:
         self._check()
         self.types = {name: one.update(dtype=self._dtype(name)) for name, one in types.items()}
 
-    def read(self, like: Types) -> Arrays:
+    def read(self, like: Types) -> dict[str, jax.Array]:
         """With the shardings of `like`."""
         return {
             name: jax.make_array_from_callback(

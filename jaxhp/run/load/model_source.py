@@ -17,8 +17,8 @@ from jaxhp.base.files.remote import AnyPath, RemotePath, is_url
 from jaxhp.base.terminal import warn
 from jaxhp.data.tokenizers.files import has_tokenizer
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_saved, load_tokenizer
-from jaxhp.models.hf.config import settings_from, text_part
-from jaxhp.run.load.provenance import Provenance, half_dtype
+from jaxhp.models.hf.config import half_dtype, settings_from, text_part
+from jaxhp.run.load.provenance import Provenance
 from jaxhp.run.settings.resume import with_older
 from jaxhp.run.store.bucket_run import open_run
 from jaxhp.run.store.checkpoint_folder import hold

@@ -18,12 +18,6 @@ class Provenance(TypedDict, total=False):
     parent: Parent
 
 
-def half_dtype(config: JsonObject) -> str | None:
-    """The half precision that a model was saved or trained in. jaxhp's wider exports record it."""
-    dtypes = (config.get(key) for key in ("dtype", "torch_dtype", "original_dtype"))
-    return min((dtype for dtype in dtypes if dtype in ("bfloat16", "float16")), default=None)
-
-
 def stop_tokens(provenance: Provenance) -> list[int]:
     """Those at which transformers' `generate` stops."""
     ids = provenance.get("generation", provenance.get("config", {})).get("eos_token_id")

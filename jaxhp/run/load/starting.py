@@ -10,9 +10,9 @@ from jaxhp.core.weights import Arrays
 from jaxhp.engine.layout.reshard import Read, from_host, read_stored
 from jaxhp.engine.step.program import Program
 from jaxhp.layers.dense import is_adapter
+from jaxhp.models.hf.config import half_dtype
 from jaxhp.models.hf.weights import Types
 from jaxhp.run.load.model_source import ModelSource
-from jaxhp.run.load.provenance import half_dtype
 from jaxhp.run.load.weights import ModelWeights
 from jaxhp.run.store.checkpoints import require_same_constants
 
