@@ -14,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from jaxhp.base.config import rules
 from jaxhp.base.config.families import FamilyName
+from jaxhp.base.config.keys import setting_error
 from jaxhp.base.config.rules import Binding, Declaration, Rules, Value
 
 # Far past any real run. Beyond them, merely describing the model could take minutes or all memory.
@@ -92,9 +93,7 @@ def _as_input_error() -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        from jaxhp.base.config.flat import setting_error
-
-        raise setting_error(error) from None
+        raise setting_error(error, Config) from None
 
 
 class Section(BaseModel):

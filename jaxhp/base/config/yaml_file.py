@@ -12,7 +12,8 @@ from ruamel.yaml.constructor import ConstructorError, SafeConstructor
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.representer import RoundTripRepresenter
 
-from jaxhp.base.config.flat import TEXT_KEYS, Flat, build, flatten, given, nest
+from jaxhp.base.config.flat import TEXT_KEYS, Flat, build, flatten, given
+from jaxhp.base.config.keys import nest
 from jaxhp.base.config.settings import Config
 from jaxhp.base.errors import InputError, odd_space
 from jaxhp.base.files.paths import absolute
