@@ -15,7 +15,7 @@ import whole_runs
 from contenders import Case
 
 from jaxhp.base.config.layout import parse_mesh
-from jaxhp.cli.output import print_table
+from jaxhp.base.terminal import print_table
 from jaxhp.cli.process import keep_freed_memory
 
 SMALL, MEDIUM = Case(4, 128, 4, context=64, batch=12), Case(6, 384, 6, context=256, batch=8)

@@ -6,7 +6,7 @@ has left must not stop a run from saving. What `answer` writes is a command's re
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TextIO, cast
@@ -63,6 +63,11 @@ def warn(text: str) -> None:
     remark(f"warning: {text}")
 
 
+def complain(text: str) -> None:
+    """Says why the process ends, even if it is muted."""
+    Log(sys.stderr).write(f"error: {shown(text)}\n")
+
+
 def answer(text: str, end: str = "\n") -> None:
     """Prints a command's result. Raises `RunError` if it is lost, unless its reader chose to leave, as `head` does."""
     if _muted.get():
@@ -79,6 +84,14 @@ def answer(text: str, end: str = "\n") -> None:
             f"the result holds characters that standard output's encoding ({error.encoding}) lacks. "
             "Set PYTHONIOENCODING=utf-8:surrogateescape."
         ) from None
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """A part of a command's result, with a blank line after it."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        answer("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    answer("")
 
 
 def shown(message: str) -> str:

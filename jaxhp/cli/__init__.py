@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from jaxhp.base.errors import InputError, Interrupted, RunError, did_you_mean, odd_space
 from jaxhp.base.private import flags_of
-from jaxhp.base.terminal import Log, answer, shown
+from jaxhp.base.terminal import answer, complain
 from jaxhp.cli.interrupts import reliable_ctrl_c
 from jaxhp.cli.output import guarded_streams
 from jaxhp.cli.process import owned_by
@@ -74,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             try:
                 return _dispatch(words)
             except (InputError, RunError) as error:
-                Log(sys.stderr).write(f"error: {shown(str(error))}\n")
+                complain(str(error))
                 return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt as interrupt:
         return 128 + interrupt.signals[0] if isinstance(interrupt, Interrupted) else 130

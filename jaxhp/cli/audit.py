@@ -3,8 +3,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from jaxhp.base.config.flat import Flat
-from jaxhp.base.terminal import answer, warn
-from jaxhp.cli.output import add_json, print_json, print_table
+from jaxhp.base.terminal import answer, print_table, warn
+from jaxhp.cli.output import add_json, print_json
 from jaxhp.cli.settings import add_settings, read_arguments
 
 if TYPE_CHECKING:

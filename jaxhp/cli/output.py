@@ -1,11 +1,10 @@
-"""Standard output: tables for people, JSON for programs, and streams that are closed or full."""
+"""Standard output: JSON for programs, and streams that are closed or full."""
 
 import argparse
 import json
-import math
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from jaxhp.base.terminal import answer
@@ -34,19 +33,6 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def print_json(result: Mapping[str, object]) -> None:
-    answer(json.dumps(_finite(result), indent=2))
-
-
-def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows, ()):
-        answer("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip())
-
-
-def _finite(value: object) -> object:
-    """Replaces each NaN and infinity with None, since JSON has neither."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    """Each NaN and infinity becomes null, since JSON has neither."""
+    finite = json.loads(json.dumps(result), parse_constant=lambda _: None)
+    answer(json.dumps(finite, indent=2))

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import json
 import os
-import sys
 import threading
 import time
 import traceback
@@ -22,7 +21,7 @@ import jax
 
 from jaxhp.base.errors import InputError, Interrupted, RunError
 from jaxhp.base.private import distributed_state
-from jaxhp.base.terminal import shown
+from jaxhp.base.terminal import complain
 
 _TICK_SECONDS, _FOR_EVER_MS = 0.2, 2**31 - 1
 
@@ -165,7 +164,7 @@ def _watch_clock(outcome: str, done: threading.Event, timeout: float) -> None:
             threading.Thread(target=_fail, args=(outcome, 1, message), daemon=True).start()
             time.sleep(grace)
             if not _leaving.locked():  # the coordinator does not answer
-                _say(message)
+                complain(message)
             os._exit(1)
 
 
@@ -196,14 +195,9 @@ def _fail(outcome: str, status: int, message: str) -> NoReturn:
 def _leave(status: int, message: str) -> NoReturn:
     """Exits at once. In Python's orderly exit, JAX would wait for peers that are stuck in a collective."""
     with _leaving:
-        _say(message)
+        complain(message)
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             distributed_state().client.wait_at_barrier("jaxhp/leaving", 2000)
         if leads():
             time.sleep(0.5)  # the others abort if their coordinator goes first
         os._exit(status)
-
-
-def _say(message: str) -> None:
-    with contextlib.suppress(OSError):
-        print(f"error: {shown(message)}", file=sys.stderr, flush=True)

@@ -1,8 +1,6 @@
 """The report that `plan` prints. A figure that is None is left out."""
 
-from collections.abc import Sequence
-
-from jaxhp.base.terminal import answer, byte_size, counted, duration
+from jaxhp.base.terminal import answer, byte_size, counted, duration, print_table
 from jaxhp.tools.plan.figures import Figures
 
 
@@ -50,7 +48,7 @@ def _print_search(found: Figures) -> None:
         ]
         for row in found["ranked"]
     ]
-    _print_table(["mesh", "micro", "zero", "recompute", "interleave", "memory", "seconds (estimate)"], rows)
+    print_table(["mesh", "micro", "zero", "recompute", "interleave", "memory", "seconds (estimate)"], rows)
     if fewer := found["on_fewer_devices"]:
         devices, seconds = fewer["devices"], fewer["estimated_step_seconds"]
         answer(
@@ -66,14 +64,14 @@ def _print_estimates(found: Figures) -> None:
         f"{found['parameters']:,} parameters in {found['compute']} on {found['devices']} x {found['target']}, mesh "
         f"{found['mesh']}, {microbatches} of {batch['micro']}. For each device and step:\n"
     )
-    _print_table(["memory (estimate)", ""], [[kind, byte_size(size)] for kind, size in found["memory_bytes"].items()])
+    print_table(["memory (estimate)", ""], [[kind, byte_size(size)] for kind, size in found["memory_bytes"].items()])
     traffic = [
         [axis, kind, byte_size(size)]
         for axis, kinds in found["collective_bytes"].items()
         for kind, size in kinds.items()
     ]
     if traffic:
-        _print_table(["axis", "collective", "bytes"], traffic)
+        print_table(["axis", "collective", "bytes"], traffic)
     if found["trained_parameters"] < found["parameters"]:
         answer(
             f"{found['trained_parameters']:,} parameters train. The others are saved once, apart from the checkpoints."
@@ -112,15 +110,8 @@ def _print_kernels(found: Figures) -> None:
         if size  # blockwise attention has no kernel of its own
     ]
     answer(f"{found['launches']:,} kernel launches. The bytes that they read and write, which are not a timing:\n")
-    _print_table(["kernels", "bytes", f"MB {item}"], rows)
+    print_table(["kernels", "bytes", f"MB {item}"], rows)
     if workspace := found["workspace_moved_bytes"]:
         answer(f"cuDNN's workspace, which is estimated, adds {byte_size(workspace)} to those.\n")
     if shares := found["overlapped_share"]:
-        _print_table(["collective", "beside compute"], [[kind, f"{share:.0%}"] for kind, share in shares.items()])
-
-
-def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for row in (header, *rows):
-        answer("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    answer("")
+        print_table(["collective", "beside compute"], [[kind, f"{share:.0%}"] for kind, share in shares.items()])
