@@ -211,23 +211,14 @@ GEMMA3 = Family(
     "Gemma3ForCausalLM",
     traits=Traits(norm_offset=1.0, post_norms=True, scaled_embedding=True),
     blanks={"qk_norm": True, "activation": "gelu_tanh", "window_pattern": "SSSSSF"},
-    keys={
-        "layers": ("num_hidden_layers", 26),
-        "width": ("hidden_size", 2304),
-        "heads": ("num_attention_heads", 8),
-        "kv_heads": ("num_key_value_heads", 4),
-        "head_width": ("head_dim", 256),
+    keys=_keys(
+        MISTRAL.keys, layers=26, width=2304, heads=8, kv_heads=4, head_width=256, mlp_width=9216, vocab=262208,
+        rope_theta=1e6, tie_embeddings=True, padding_token=0,
+    )
+    | {
         "score_width": ("query_pre_attn_scalar", 256),
-        "mlp_width": ("intermediate_size", 9216),
         "activation": ("hidden_activation", "gelu_pytorch_tanh"),
-        "max_context": ("max_position_embeddings", 131072),
-        "sliding_window": ("sliding_window", 4096),
-        "vocab": ("vocab_size", 262208),
-        "norm_eps": ("rms_norm_eps", 1e-6),
-        "rope_theta": ("rope_theta", 1e6),
         "window_rope_theta": ("rope_local_base_freq", 1e4),
-        "tie_embeddings": ("tie_word_embeddings", True),
-        "padding_token": ("pad_token_id", 0),
     },
     fixed={
         "attention_bias": (False,),
@@ -242,7 +233,7 @@ GEMMA3 = Family(
         "mlp_norm": "pre_feedforward_layernorm",
         "mlp_post_norm": "post_feedforward_layernorm",
     },
-)
+)  # fmt: skip
 
 SMOLLM3 = Family(
     "smollm3",

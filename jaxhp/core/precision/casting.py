@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from types import SimpleNamespace
 from typing import Any, TypeVar
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -108,8 +109,8 @@ class _Constructors:
     def watched(self) -> Iterator[None]:
         with self._lock:
             if self._scopes == 0:
-                self._wrap(type(nnx.Module))
-                self._wrap(type(nnx.Param))
+                for metaclass in type(nnx.Module), type(nnx.Param):
+                    self._undo.enter_context(mock.patch.object(metaclass, "__call__", _marking(metaclass.__call__)))
             self._scopes += 1
         try:
             yield
@@ -118,13 +119,6 @@ class _Constructors:
                 self._scopes -= 1
                 if self._scopes == 0:
                     self._undo.close()
-
-    def _wrap(self, metaclass: Any) -> None:
-        if "__call__" in vars(metaclass):
-            self._undo.callback(setattr, metaclass, "__call__", metaclass.__call__)
-        else:
-            self._undo.callback(delattr, metaclass, "__call__")
-        metaclass.__call__ = _marking(metaclass.__call__)
 
 
 _constructors = _Constructors()

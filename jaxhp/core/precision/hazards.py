@@ -6,12 +6,13 @@ from enum import IntEnum
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, subjaxprs
 
 from jaxhp.core.precision.casts import ARGUMENT, ROUNDING
+from jaxhp.core.spmd.jaxprs import PRODUCTS
 
-HALF = FLOAT16, BFLOAT16 = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
-PRODUCTS = {"dot_general", "conv_general_dilated"}
+FLOAT16 = np.dtype(jnp.float16)
+HALF = FLOAT16, np.dtype(jnp.bfloat16)
 CAST = "convert_element_type"
 MOVES = {CAST, "reshape", "broadcast_in_dim", "squeeze", "transpose", "slice", "dynamic_slice"}  # compute nothing
 # These give the same result whether their operands are rounded before them or after.
@@ -162,6 +163,5 @@ def _is_array(variable: Var | Literal, *dtypes: np.dtype) -> bool:
 
 def _nested(jaxpr: Jaxpr) -> Iterator[Jaxpr]:
     yield jaxpr
-    for equation in jaxpr.eqns:
-        for inner in jaxprs_in_params(equation.params):
-            yield from _nested(inner)
+    for inner in subjaxprs(jaxpr):
+        yield from _nested(inner)

@@ -1,7 +1,6 @@
 """The loss scale (Micikevicius et al., 2018, "Mixed Precision Training"), as a pytree."""
 
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +10,6 @@ from jax.typing import ArrayLike
 from jaxhp.base.errors import InputError
 from jaxhp.core.precision.finite import all_true, portable, spans_meshes
 from jaxhp.core.precision.pytrees import PyTree
-
-T = TypeVar("T")
-
-
-def _static(default: T) -> T:
-    """A field that is part of the pytree's structure, and no leaf."""
-    return field(default=default, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -48,12 +40,12 @@ class LossScale:
     scale: PyTree  # these three are the leaves: NumPy's scalars at first, and JAX's after a step
     clean: PyTree
     overflows: PyTree
-    mode: str = _static("dynamic")
-    minimum: float = _static(2.0**4)
-    maximum: float = _static(2.0**24)
-    growth_interval: int = _static(1000)
-    hysteresis: int = _static(1)
-    unit: float = _static(1024.0)
+    mode: str = jax.tree.static(default="dynamic")
+    minimum: float = jax.tree.static(default=2.0**4)
+    maximum: float = jax.tree.static(default=2.0**24)
+    growth_interval: int = jax.tree.static(default=1000)
+    hysteresis: int = jax.tree.static(default=1)
+    unit: float = jax.tree.static(default=1024.0)
 
     @classmethod
     def create(

@@ -10,7 +10,7 @@ Every element has bins of its own, so a rare token's small gradient is summed as
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ class ExactSum:
 
     top: Array  # uint8: the highest bin that a term has reached
     digits: tuple[Array, ...]  # int32: the sum of the digits in bin `n` is in `digits[n % BINS]`
-    width: int = field(metadata={"static": True})
+    width: int = jax.tree.static()
 
     @classmethod
     def zeros_like(cls, array: Array, width: int) -> "ExactSum":
@@ -119,7 +119,7 @@ class FewTerms:
 
     terms: Array  # float32 [term, ...]
     given: Array  # how many of them are there yet
-    width: int = field(metadata={"static": True})
+    width: int = jax.tree.static()
 
     @classmethod
     def zeros_like(cls, array: Array, width: int, room: int) -> "FewTerms":

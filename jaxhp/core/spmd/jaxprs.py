@@ -4,6 +4,8 @@ from jax.extend import core
 
 Atom = core.Var | core.Literal
 
+PRODUCTS = ("dot_general", "conv_general_dilated")  # the primitives that run on matrix units
+
 
 def opened(jaxpr: core.Jaxpr | core.ClosedJaxpr) -> core.Jaxpr:
     return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr

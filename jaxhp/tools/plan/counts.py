@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from jaxhp.core.spmd.jaxprs import inner_jaxprs, opened, shape_of
+from jaxhp.core.spmd.jaxprs import PRODUCTS, inner_jaxprs, opened, shape_of
 from jaxhp.engine.step.traced import bytes_of
 
 KINDS = {
@@ -23,7 +23,6 @@ KINDS = {
     "all_to_all": "all-to-all",
     "ppermute": "permute",
 }
-PRODUCTS = ("dot_general", "conv_general_dilated")
 _SAME_VALUES = ("convert_element_type", "pvary", "copy", "optimization_barrier")
 
 Known = dict[core.Var, ArrayLike | None]  # constants, and inside a scan their values on every turn
