@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.extend import core
 
 from jaxhp.core.spmd import collectives as c
-from jaxhp.core.spmd.jaxprs import shape_of
+from jaxhp.core.spmd.jaxprs import axes_of, shape_of
 from jaxhp.core.spmd.opaque import sealed
 from jaxhp.core.spmd.rewrite import Rule
 
@@ -54,8 +54,7 @@ def _sum_by_device(equation: core.JaxprEqn) -> Callable[..., list[Array]] | None
 
     So the terms travel by all-to-all, which moves as many bytes, and are added in the order of the devices' numbers.
     """
-    params = equation.params
-    axes = c.active(params["axes"] if "axes" in params else params["axis_name"])
+    params, axes = equation.params, c.active(axes_of(equation))
     if c.size(axes) <= 2 or not _has_floats(equation):  # a + b is b + a
         return None
 

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.extend import core
 from jax.typing import DTypeLike
 
+from jaxhp.core.spmd.jaxprs import PRODUCTS
 from jaxhp.core.spmd.rewrite import Rule
 
 _HALVES = ("float16", "bfloat16")
@@ -30,7 +31,7 @@ def product_rules(platform: str) -> dict[str, Rule]:
         may_fail = platform == "cpu" and (batch_dims or (half == "bfloat16" and jax.__version_info__ < (0, 12)))
         return None if may_fail else _narrowed(equation, half)  # XLA has no CPU kernel for some of those
 
-    return dict.fromkeys(("dot_general", "conv_general_dilated"), rule)
+    return dict.fromkeys(PRODUCTS, rule)
 
 
 def _in_full_precision(equation: core.JaxprEqn) -> Callable[..., list[Array]] | None:

@@ -9,13 +9,12 @@ from dataclasses import dataclass, field
 
 from jax.extend import core
 
-from jaxhp.core.spmd.jaxprs import Atom, inner_jaxprs, opened
+from jaxhp.core.spmd.jaxprs import COLLECTIVES, PRODUCTS, Atom, inner_jaxprs, opened
 from jaxhp.engine.step.traced import bytes_of
-from jaxhp.tools.plan.counts import KINDS, PRODUCTS
 
 _CONTROL_FLOW = frozenset({"scan", "while", "cond"})
 # These read their operands from memory, and write their results to it.
-_UNFUSED = frozenset({*PRODUCTS, *KINDS, *_CONTROL_FLOW, "opaque_kernel", "pallas_call", "sort", "top_k", "fft"})
+_UNFUSED = frozenset({*PRODUCTS, *COLLECTIVES, *_CONTROL_FLOW, "opaque_kernel", "pallas_call", "sort", "top_k", "fft"})
 # These compute their operands as they go, but write their results to memory.
 _FUSION_ROOTS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_window", "arg", "cum", "scatter", "dynamic_update")
 _VIEWS = frozenset({"reshape", "squeeze", "transpose", "copy", "name", "pvary", "retype", "stop_gradient"})

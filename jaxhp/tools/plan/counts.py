@@ -9,20 +9,9 @@ import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from jaxhp.core.spmd.jaxprs import PRODUCTS, inner_jaxprs, opened, shape_of
+from jaxhp.core.spmd.jaxprs import COLLECTIVES, PRODUCTS, axes_of, inner_jaxprs, opened, shape_of
 from jaxhp.engine.step.traced import bytes_of
 
-KINDS = {
-    "psum": "all-reduce",
-    "psum_invariant": "all-reduce",
-    "pmax": "all-reduce",
-    "pmin": "all-reduce",
-    "all_gather": "all-gather",
-    "all_gather_invariant": "all-gather",
-    "reduce_scatter": "reduce-scatter",
-    "all_to_all": "all-to-all",
-    "ppermute": "permute",
-}
 _SAME_VALUES = ("convert_element_type", "pvary", "copy", "optimization_barrier")
 
 Known = dict[core.Var, ArrayLike | None]  # constants, and inside a scan their values on every turn
@@ -58,10 +47,9 @@ def _walk(jaxpr: core.Jaxpr | core.ClosedJaxpr, arguments: list[ArrayLike | None
     for equation in opened(jaxpr).eqns:
         name, params = equation.primitive.name, equation.params
         values = [var.val if isinstance(var, core.Literal) else known.get(var) for var in equation.invars]
-        if name in KINDS:
-            axes = params["axes"] if "axes" in params else params["axis_name"]
+        if name in COLLECTIVES:
             size = max(bytes_of(equation.invars), bytes_of(equation.outvars))
-            counts.traffic[KINDS[name], tuple(jax.tree.leaves(axes))] += round(size * runs)
+            counts.traffic[COLLECTIVES[name], axes_of(equation)] += round(size * runs)
         elif name in PRODUCTS:
             flops = round(2 * _terms(equation) * math.prod(shape_of(equation.outvars[0])) * runs)
             counts.flops += flops
