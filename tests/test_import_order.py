@@ -88,16 +88,24 @@ def test_a_package_imports_only_lower_levels(package):
     assert_only(package, lambda one: within(one.module, package, *lower))
 
 
+def a_circle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]
+
+
 def test_there_is_no_circle_of_files():
     def loaded_by(module):
         """An import also runs each `__init__.py` above its module, unless that is above the importer too."""
         named = {one.module for one in IMPORTS[module]}
         return named | {above for above in FILES for one in named if within(one, above) and not within(module, above)}
 
-    try:
-        graphlib.TopologicalSorter({module: sorted(loaded_by(module)) for module in FILES}).prepare()
-    except graphlib.CycleError as error:
-        pytest.fail(" imports ".join(reversed(error.args[1])), pytrace=False)
+    graph, circles = {module: sorted(loaded_by(module)) for module in FILES}, []
+    while circle := a_circle_in(graph):
+        circles.append(" imports ".join(circle))
+        graph[circle[0]].remove(circle[1])  # so that the next one is found too
+    assert not circles, "\n".join(circles)
 
 
 def test_the_built_in_models_use_only_what_a_users_model_can():
@@ -115,6 +123,6 @@ def test_hugging_faces_forms_need_no_layer():
 
 
 def test_only_a_run_and_what_is_above_it_sees_the_whole_recipe():
-    seeing = {module for module in FILES if any(one.name == "Recipe" for one in IMPORTS[module])}
-    assert seeing
-    assert {module for module in seeing if not within(module, "jaxhp.run", "jaxhp.tools", "jaxhp.cli")} == set()
+    seeing = [module for module in FILES if any(one.name == "Recipe" for one in IMPORTS[module])]
+    below = [module for module in seeing if not within(module, "jaxhp.run", "jaxhp.tools", "jaxhp.cli")]
+    assert seeing and not below, "\n".join(below)
