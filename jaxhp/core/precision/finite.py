@@ -51,7 +51,7 @@ def all_true(verdicts: PyTree) -> Array:
 def spans_meshes(tree: PyTree) -> bool:
     """Whether the arrays of `tree` live in more than one place. Raises if two meshes share only some devices."""
     placed = [leaf for leaf in jax.tree.leaves(tree) if is_concrete(leaf)]
-    meshes = {frozenset(device.id for device in leaf.sharding.device_set) for leaf in placed}
+    meshes = {_device_ids(leaf.sharding.device_set) for leaf in placed}
     for first, second in itertools.combinations(sorted(meshes, key=sorted), 2):
         if first & second and min(len(first), len(second)) > 1:
             raise InputError(
@@ -59,6 +59,10 @@ def spans_meshes(tree: PyTree) -> bool:
                 "Sub-meshes must be the same or share no device."
             )
     return len({leaf.sharding for leaf in placed}) > 1
+
+
+def _device_ids(devices: set[jax.Device]) -> frozenset[int]:
+    return frozenset(device.id for device in devices)
 
 
 def portable(scalar: T) -> T | np.ndarray:
