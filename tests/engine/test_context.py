@@ -1,6 +1,4 @@
-"""The context axis: with every other axis and option, it does not change the run."""
-
-import itertools
+"""The context axis does not change the run. `test_large_layouts.py` pairs it with every other axis and option."""
 
 import jax
 import numpy as np
@@ -8,47 +6,10 @@ import pytest
 
 import jaxhp
 from tests import own, tiny
-from tests.engine.test_large_layouts import MODELS, OPTIONS
 from tests.models.test_custom_gpt import DATA, MixedMLP, cross_entropy, hidden_size, linear_attention
 from tests.models.test_experts import CROWDED, loss_without_drops
 
 slow = pytest.mark.slow
-# With either size of the axis, each value of each option is in some row: model, ZeRO, pipeline, tensor and recompute.
-COVERING = {
-    2: [
-        ("experts", 3, "plain", "off", "selective"),
-        ("gpt2", 0, "interleaved", "sequence", "none"),
-        ("llama", 1, "off", "plain", "full"),
-        ("llama", 2, "off", "sequence", "none"),
-    ],
-    4: [
-        ("llama", 2, "plain", "off", "none"),
-        ("experts", 0, "off", "plain", "full"),
-        ("gpt2", 1, "interleaved", "off", "full"),
-        ("gpt2", 3, "off", "sequence", "selective"),
-    ],
-}
-
-
-def test_the_rows_pair_each_size_with_every_option():
-    for rows, (column, values) in itertools.product(COVERING.values(), enumerate(OPTIONS.values())):
-        assert {row[column] for row in rows} == set(values)
-
-
-@slow
-@pytest.mark.parametrize(("context", "row"), [(size, row) for size, rows in COVERING.items() for row in rows], ids=str)
-def test_loss_and_every_gradient_match_one_device(context, row):
-    model, zero, pipeline, tensor, recompute = row
-    sizes = {"fsdp": 1 + (zero > 0), "expert": 1 + (model == "experts"), "pipe": 1 + (pipeline != "off")}
-    sizes |= {"context": context, "tensor": 1 + (tensor != "off")}
-    sizes["data"] = 16 // np.prod(list(sizes.values()))
-    chosen = MODELS[model] | {"parallel__recompute": recompute, "batch__accumulation": 2}
-    chosen |= {"parallel__sequence": tensor == "sequence", "parallel__interleave": 1 + (pipeline == "interleaved")}
-    chosen |= {"parallel__zero": zero} if zero else {}
-    chosen |= {"model__heads": 8} if context * sizes["tensor"] > 4 else {}
-    tiny.assert_matches_one_device(",".join(f"{axis}={size}" for axis, size in sizes.items()), **chosen)
-
-
 GEMMA = {"model__family": "gemma3", "model__kv_heads": 2, "model__sliding_window": 6, "model__window_pattern": "SF"}
 
 

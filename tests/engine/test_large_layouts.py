@@ -1,6 +1,7 @@
-"""ZeRO, sequence parallelism, interleaving, uneven stages and experts: none changes the run."""
+"""ZeRO, sequence and context parallelism, interleaving, uneven stages and experts: none changes the run."""
 
 import itertools
+import math
 
 import jax
 import numpy as np
@@ -9,11 +10,12 @@ from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 import jaxhp
-from tests import tiny
+from tests import drawn, tiny
 
 MODELS = {
     "gpt2": {},
-    "llama": {"model__family": "llama", "model__kv_heads": 2, "model__tie_embeddings": False, "model__layers": 5},
+    "llama": {"model__family": "llama", "model__tie_embeddings": False, "model__layers": 5}
+    | {"model__heads": 8, "model__kv_heads": 2},
     "experts": {"model__experts": 4, "model__capacity_factor": 1.0},
 }
 OPTIONS = {
@@ -22,46 +24,51 @@ OPTIONS = {
     "pipeline": ["off", "plain", "interleaved"],
     "tensor": ["off", "plain", "sequence"],
     "recompute": ["none", "selective", "full"],
+    "context": [1, 2, 4],
+    "microbatches": ["one", "two", "many"],
+    "unrolled": [False, True],  # as on a GPU
 }
-# Every pair of values of two options is in some row. The first two run with the quick tests.
-COVERING = [
-    ("experts", 1, "interleaved", "sequence", "selective"),
-    ("gpt2", 3, "plain", "plain", "none"),
-    ("experts", 0, "plain", "plain", "full"),
-    ("experts", 2, "off", "plain", "full"),
-    ("experts", 3, "off", "off", "none"),
-    ("gpt2", 0, "off", "off", "selective"),
-    ("gpt2", 1, "off", "sequence", "none"),
-    ("gpt2", 2, "interleaved", "off", "none"),
-    ("gpt2", 3, "interleaved", "sequence", "full"),
-    ("llama", 0, "interleaved", "sequence", "none"),
-    ("llama", 1, "off", "plain", "selective"),
-    ("llama", 1, "plain", "off", "full"),
-    ("llama", 2, "plain", "sequence", "selective"),
-    ("llama", 3, "interleaved", "plain", "selective"),
+TOGETHER = [
+    *drawn.pairs(OPTIONS, "model", "zero", "pipeline", "tensor", "recompute", "context"),
+    *({"microbatches": count, "pipeline": kind} for count in ("one", "many") for kind in ("off", "plain")),
+    {"microbatches": "many", "pipeline": "plain", "recompute": "full"},
+    {"unrolled": True, "zero": 3, "recompute": "full"},
+    {"unrolled": True, "zero": 2, "pipeline": "plain"},
+    *({"microbatches": "two", "zero": stage} for stage in OPTIONS["zero"]),
+    *({"unrolled": False, "zero": stage} for stage in OPTIONS["zero"]),
 ]
+DEVICES = 16
 
 
-def layout(model, zero, pipeline, tensor, recompute):
-    sizes = {"fsdp": 1 + (zero > 0), "expert": 1 + (model == "experts"), "pipe": 1 + (pipeline != "off")}
-    sizes |= {"tensor": 1 + (tensor != "off"), "data": 1 + (model != "experts")}
-    chosen = MODELS[model] | {"parallel__recompute": recompute, "batch__accumulation": 2}
-    chosen |= {"parallel__sequence": tensor == "sequence", "parallel__interleave": 1 + (pipeline == "interleaved")}
-    return ",".join(f"{axis}={size}" for axis, size in sizes.items()), chosen | (
-        {"parallel__zero": zero} if zero else {}
-    )
+def axes(model, zero, pipeline, tensor, context, **_):
+    doubled = {"fsdp": zero > 0, "expert": model == "experts", "pipe": pipeline != "off", "tensor": tensor != "off"}
+    return {axis: 1 + is_used for axis, is_used in doubled.items()} | {"context": context}
 
 
-def test_the_rows_cover_every_pair():
-    for (a, firsts), (b, seconds) in itertools.combinations(enumerate(OPTIONS.values()), 2):
-        assert {(row[a], row[b]) for row in COVERING} == set(itertools.product(firsts, seconds))
+def is_possible(**case):
+    sizes, heads = axes(**case), MODELS[case["model"]].get("model__heads", 4)
+    has_groups = case["pipeline"] != "interleaved" or case["microbatches"] != "one"
+    return math.prod(sizes.values()) <= DEVICES and sizes["context"] * sizes["tensor"] <= heads and has_groups
 
 
-@pytest.mark.parametrize(
-    "row", [pytest.param(row, marks=[pytest.mark.slow] * (n > 1), id=str(row)) for n, row in enumerate(COVERING)]
-)
-def test_loss_and_every_gradient_match_one_device(row):
-    mesh, chosen = layout(*row)
+def layout(model, zero, pipeline, tensor, recompute, context, microbatches, unrolled):
+    sizes = axes(model, zero, pipeline, tensor, context)
+    sizes["data"] = min(2, DEVICES // math.prod(sizes.values()))
+    chosen = MODELS[model] | {"parallel__recompute": recompute, "parallel__sequence": tensor == "sequence"}
+    chosen |= {"one": {"batch__accumulation": 1}, "two": {"batch__accumulation": 2}, "many": {"batch__micro": 1}}[
+        microbatches
+    ]
+    chosen |= {"parallel__interleave": 1 + (pipeline == "interleaved")}
+    chosen |= ({"parallel__zero": zero} if zero else {}) | ({"parallel__unroll": 64} if unrolled else {})
+    return ",".join(f"{axis}={size}" for axis, size in sizes.items()), chosen
+
+
+CASES = drawn.cases(OPTIONS, TOGETHER, is_possible, seed=4)
+
+
+@pytest.mark.parametrize("case", drawn.first_quick(CASES, 2))
+def test_loss_and_every_gradient_match_one_device(case):
+    mesh, chosen = layout(**case)
     tiny.assert_matches_one_device(mesh, **chosen)
 
 

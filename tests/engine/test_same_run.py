@@ -1,5 +1,10 @@
 """The layout never changes the run: with dropout, uneven loss weights and a vocabulary that no mesh divides."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -15,19 +20,24 @@ from tests import tiny
         ("1x2x4", {}),
         # As on a GPU: ZeRO 2 and 3 with unrolled layers. This vocabulary is large enough to be padded to tiles.
         ("fsdp=2,tensor=2", {"parallel__unroll": 64, "parallel__sequence": True, "model__vocab": 2101}),
-        pytest.param("fsdp=2", {"parallel__unroll": 64, "parallel__recompute": "full"}, marks=pytest.mark.slow),
-        pytest.param("fsdp=2,pipe=2", {"parallel__unroll": 64, "parallel__zero": 2}, marks=pytest.mark.slow),
-        pytest.param("2x2x2", {"batch__micro": 1, "parallel__recompute": "full"}, marks=pytest.mark.slow),
-        pytest.param("2x2x2", {"batch__micro": 8}, marks=pytest.mark.slow),
-        pytest.param("8x1x1", {"batch__micro": 2}, marks=pytest.mark.slow),
-        pytest.param("1x4x2", {"batch__micro": 1}, marks=pytest.mark.slow),
-        pytest.param("1x2x4", {"batch__micro": 1}, marks=pytest.mark.slow),
+        pytest.param("1x4x4", {"batch__micro": 1}, marks=pytest.mark.slow),
         pytest.param("1x2x2", {"model__vocab": 50257, "model__layers": 2}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
 def test_loss_and_every_gradient_match_one_device(mesh, settings):
     tiny.assert_matches_one_device(mesh, **settings)
+
+
+@pytest.mark.slow
+def test_they_match_with_the_machine_code_that_users_get():
+    """`conftest.py` switches its optimization off for the other tests, and XLA reads its flags once in a process."""
+    code = "from tests import tiny; tiny.assert_matches_one_device('data=2,fsdp=2,pipe=2,tensor=2', model__layers=2)"
+    usual = os.environ | {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "16"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=usual, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(("mesh", "settings"), [("2x2x2", {}), ("8x1x1", {"batch__micro": 1})], ids=str)
@@ -62,7 +72,7 @@ def test_a_step_gives_the_same_bits_every_time(mesh, settings):
     The others end in a lone tick, which XLA inlines.
     """
     program = tiny.program(mesh, **settings)
-    state, batch = tiny.state_with(program), tiny.batch(program)
+    state, batch = program.place(tiny.state_with(program)), tiny.batch(program)
     assert len({np.asarray(program.gradients(state, batch)[0]["tokens.embedding"]).tobytes() for _ in range(200)}) == 1
 
 
