@@ -125,12 +125,18 @@ def test_a_save_that_fails_late_does_not_cost_the_last_one(tmp_path, text, monke
     start_writing, last_step_done = orbax_io.start_writing, threading.Event()
 
     def fail():
-        last_step_done.wait(60)
+        assert last_step_done.wait(60), "the loop waited for this save"
         raise OSError("the disk went away")
 
     def start(path, *rest):
         return Mock(close=fail) if path.name == "8" else start_writing(path, *rest)
 
+    def with_a_steady_loss(step, state, batch):
+        """A warning of a rising loss would wait for the save."""
+        state, report = step(state, batch)
+        return state, report._replace(measured=report.measured._replace(loss=np.float32(1)))
+
+    around_the_step(monkeypatch, with_a_steady_loss)
     monkeypatch.setattr(orbax_io, "start_writing", start)
     stand_in.after_step(monkeypatch, 12, last_step_done.set)
     assert "the disk went away" in refusal(stand_in.arguments(tmp_path, text, "--checkpoint.every 8"), status=1)
