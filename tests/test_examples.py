@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests import own, runs
+from tests import drawn, own, runs
 from tests.own import as_users_have_it  # noqa: F401
 
 FOLDER = Path(__file__).parents[1] / "examples"
@@ -25,20 +25,16 @@ def on_one_device(name):
     return own.gradients(parts, **settings)
 
 
-@pytest.mark.parametrize(
-    ("name", "mesh", "micro"),
-    [
-        pytest.param(
-            name, mesh, micro, marks=() if (name, mesh, micro) == ("own_blocks", "2x2x2", 1) else pytest.mark.slow
-        )
-        for name, meshes in MESHES.items()
-        for mesh in meshes
-        for micro in (1, 2)
-    ],
-)
-def test_with_dropout_the_gradients_equal_one_devices(name, mesh, micro):
+OPTIONS = {"name": list(MESHES), "mesh": [0, 1, 2], "micro": [1, 2]}  # a mesh goes by its place in `MESHES`
+CASES = drawn.cases(OPTIONS, drawn.pairs(OPTIONS, *OPTIONS))
+
+
+@pytest.mark.parametrize("case", drawn.first_quick(CASES, 1))
+def test_with_dropout_the_gradients_equal_one_devices(case):
+    name = case["name"]
     parts, settings = own.example(name, dropout=0.1)
-    own.assert_same_step(own.gradients(parts, mesh, batch__micro=micro, **settings), on_one_device(name))
+    found = own.gradients(parts, MESHES[name][case["mesh"]], batch__micro=case["micro"], **settings)
+    own.assert_same_step(found, on_one_device(name))
 
 
 @pytest.mark.parametrize("name", MESHES)

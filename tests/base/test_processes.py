@@ -82,17 +82,17 @@ def assert_same_run(found, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", ["2x2x2", "1x2x4"], ids=["data across", "pipe across"])
-def test_two_processes_give_the_run_of_one_and_hand_checkpoints_both_ways(tmp_path, text, mesh):
-    settings = f"{EXACT} --mesh {mesh} --eval.every 6"
+def test_two_processes_give_the_run_of_one_and_hand_checkpoints_both_ways(tmp_path, text):
+    settings = f"{EXACT} --eval.every 3"
     expected = runs.train(tmp_path / "one", text, settings)
     runs.train(tmp_path / "mixed", text, f"{settings} --stop-after 3")
-    with pair(tmp_path / "mixed", text, f"{settings} --stop-after 9") as processes:
-        (first, _), (second, _) = ends(processes, 0)
-    assert "in 2 processes" in first and "loss" not in second
+    for mesh, stop in ("2x2x2", 6), ("1x2x4", 9):  # the data axis crosses the processes, and then the pipeline
+        with pair(tmp_path / "mixed", text, f"{settings} --mesh {mesh} --stop-after {stop}") as processes:
+            (first, _), (second, _) = ends(processes, 0)
+        assert "in 2 processes" in first and "loss" not in second
     found = runs.train(tmp_path / "mixed", text, settings)
     assert_same_run(found, expected)
-    assert found[5]["val_loss"] == pytest.approx(expected[5]["val_loss"], rel=1e-5)
+    np.testing.assert_allclose(*(runs.column(lines[2::3], "val_loss") for lines in (found, expected)), rtol=1e-5)
 
 
 OWN_MODEL = """import optax, jaxhp

@@ -29,17 +29,16 @@ def test_the_main_job_learns_with_no_other_flag(tmp_path):
     assert 5.2 < losses[0] < 5.8 and max(losses[-20:]) < 3
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_trains_outside_the_checkout(tmp_path, source):
+def test_an_installed_copy_trains_outside_the_checkout(tmp_path):
+    """It goes from Git's URL to a wheel, as `pip install` of that URL does, and installs the wheel."""
+
     def run(*words, **options):
         return subprocess.run(list(map(str, words)), check=True, capture_output=True, text=True, **options).stdout
 
-    pip, origin = [sys.executable, "-m", "pip"], f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        run("git", "clone", ROOT, tmp_path / "clone")
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, tmp_path / "clone")
-        (origin,) = tmp_path.glob("*.whl")
-    run(*pip, "install", "--no-deps", "--target", tmp_path / "site", origin)
+    pip = [sys.executable, "-m", "pip"]
+    run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, f"git+{ROOT.as_uri()}")
+    (wheel,) = tmp_path.glob("*.whl")
+    run(*pip, "install", "--no-deps", "--target", tmp_path / "site", wheel)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     assert str(tmp_path) in run(sys.executable, "-c", "import jaxhp; print(jaxhp.__file__)", **outside)
     run(tmp_path / "site/bin/jaxhp", "train", "--out", "run", *runs.SMALL.split(), **outside)

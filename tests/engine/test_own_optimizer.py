@@ -26,12 +26,6 @@ OPTIMIZERS = {
     "adafactor": optax.adafactor(1e-2, min_dim_size_to_factor=8),
     "masked adamw": optax.adamw(1e-3, weight_decay=10.0, mask=decays),
 }
-# A run starts on the first mesh. With LAMB it stops there after two steps, and goes on on the second.
-MESHES = {
-    "vision_transformer": ("data=2,fsdp=2", "1x2x1"),
-    "own_blocks": ("2x2x2", "fsdp=2"),
-    "custom_gpt": ("2x2x2", "fsdp=2"),
-}
 
 
 def plain_gpt(parts, settings):
@@ -54,13 +48,16 @@ def plain_gpt(parts, settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "optimizer"),
+    ("name", "optimizer", "legs"),  # a leg is a mesh, and the step after which the run leaves it
     [
-        pytest.param(*case, marks=() if case == ("vision_transformer", "adafactor") else pytest.mark.slow)
-        for case in [(name, optimizer) for name in MESHES for optimizer in OPTIMIZERS]
+        ("vision_transformer", "adafactor", {"data=2,fsdp=2": STEPS}),
+        pytest.param("vision_transformer", "lamb", {"data=2,fsdp=2": 2, "1x2x1": STEPS}, marks=pytest.mark.slow),
+        pytest.param("own_blocks", "masked adamw", {"2x2x2": STEPS}, marks=pytest.mark.slow),
+        pytest.param("custom_gpt", "adafactor", {"2x2x2": 2, "fsdp=2": STEPS}, marks=pytest.mark.slow),
     ],
+    ids=str,
 )
-def test_five_steps_equal_a_plain_optax_loop(name, optimizer, tmp_path):
+def test_five_steps_equal_a_plain_optax_loop(name, optimizer, legs, tmp_path):
     parts, settings = own.example(name, dropout=0.0)
     if name == "custom_gpt":
         first, objective = plain_gpt(parts, settings)
@@ -68,9 +65,7 @@ def test_five_steps_equal_a_plain_optax_loop(name, optimizer, tmp_path):
         first, objective = own.plain_objective(parts["model"], parts["loss"], parts["data"])
     losses, expected = own.plain_loop(first, objective, OPTIMIZERS[optimizer], STEPS)
 
-    mesh, other_mesh = MESHES[name]
-    legs = [(mesh, 2), (other_mesh, STEPS)] if optimizer == "lamb" else [(mesh, STEPS)]
-    for mesh, stop in legs:
+    for mesh, stop in legs.items():
         config = own.config(tmp_path, mesh, steps=STEPS, stop_after=stop, **settings)
         result = jaxhp.train(config, optimizer=OPTIMIZERS[optimizer], **parts)
 

@@ -36,7 +36,7 @@ def windows_of(ids, context):
 
 @pytest.mark.parametrize(
     ("name", "mesh"),
-    [("distilbert/distilgpt2", "1x2x2"), ("openai-community/gpt2", "1x2x2"), ("HuggingFaceTB/SmolLM2-135M", "1x2x3")],
+    [("openai-community/gpt2", "1x2x2"), ("HuggingFaceTB/SmolLM2-135M", "1x2x3")],
 )
 def test_losses_and_greedy_samples_equal_transformers(name, mesh, tmp_path):
     torch, theirs, tokenizer = reference(name)

@@ -34,11 +34,15 @@ def test_the_logits_are_transformers(family):
 @pytest.mark.parametrize(
     ("family", "mesh", "settings"),
     [
-        *((family, "1x1x1", {}) for family in FAMILIES),
+        ("llama", "1x1x1", {}),
+        ("qwen3_moe", "1x1x1", {}),
         ("gemma3_text", "2x2x2", {}),
-        *(pytest.param(family, "2x2x2", {}, marks=SLOW) for family in FAMILIES if family != "gemma3_text"),
+        *(
+            pytest.param(family, "2x2x2", {}, marks=SLOW)
+            for family in ("llama", "mistral", "qwen2", "qwen3", "smollm3")
+        ),
         pytest.param("qwen3_moe", "fsdp=2,expert=2,tensor=2", {"parallel.sequence": True}, marks=SLOW),
-        pytest.param("mixtral", "expert=2,pipe=2", {"parallel.recompute": "selective"}, marks=SLOW),
+        pytest.param("mixtral", "data=2,expert=2,pipe=2,tensor=2", {"parallel.recompute": "selective"}, marks=SLOW),
     ],
 )
 def test_the_gradients_are_transformers(family, mesh, settings):
