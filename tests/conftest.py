@@ -1,5 +1,6 @@
 """Tests run on forced host devices, even where there is an accelerator, under strict dtype and rank promotion."""
 
+import gc
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -15,6 +16,9 @@ if jax.__version_info__ < (0, 11):  # its older code generator takes a third of 
 jax.config.update("jax_num_cpu_devices", 16)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Tracing makes many objects that JAX's caches keep, and by default the collector walks over them again and again.
+gc.set_threshold(100_000, 20, 100)
 
 
 def pytest_addoption(parser):
@@ -45,7 +49,7 @@ def private_caches(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_cloud_clients(monkeypatch):
-    """They would look for credentials on the network. Tests run them in a namespace: see `storage/buckets.py`."""
+    """They would look for credentials on the network. Tests run them in a namespace: see `run/buckets.py`."""
     monkeypatch.setattr(
         "jaxhp.base.files.remote._filesystem", lambda scheme, **_: pytest.fail(f"a {scheme}:// client was made")
     )
