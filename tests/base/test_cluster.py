@@ -14,6 +14,8 @@ from jaxhp.base.runtime import cluster
 from jaxhp.run.setup import agreement
 from jaxhp.run.store.run_directory import RunDirectory
 
+pytestmark = pytest.mark.every_jax
+
 
 class Store:
     def __init__(self):

@@ -7,6 +7,8 @@ from jaxhp.base.config.settings import DistributedSettings
 from jaxhp.base.errors import InputError
 from jaxhp.base.runtime import gpus, launch
 
+pytestmark = pytest.mark.every_jax
+
 
 def views(seen, **fields):
     """`seen` has a word for each process: its host, then the GPUs that it sees."""

@@ -13,6 +13,8 @@ from jaxhp.base.runtime import cluster, host
 from jaxhp.base.runtime.devices import find_devices
 from jaxhp.cli.process import owned_by
 
+pytestmark = pytest.mark.every_jax
+
 
 @pytest.fixture
 def environment(monkeypatch):

@@ -9,6 +9,8 @@ from flax import nnx
 import jaxhp
 from tests import traced
 
+pytestmark = pytest.mark.every_jax
+
 RNGS = nnx.Rngs(0)
 X = np.random.default_rng(0).standard_normal((8, 3)).astype(np.float32)
 

@@ -2,9 +2,12 @@ from dataclasses import replace
 
 import jax
 import numpy as np
+import pytest
 
 from jaxhp.data.sampling.windows import Tokens
 from tests import tiny
+
+pytestmark = pytest.mark.every_jax
 
 HALF = {"precision__compute": "float16", "model__layers": 1, "model__dropout": 0.0}
 

@@ -9,6 +9,8 @@ import pytest
 
 from jaxhp.core.spmd.exact_sum import ExactSum, bin_width
 
+pytestmark = pytest.mark.every_jax
+
 
 @partial(jax.jit, static_argnums=1)
 def summed(groups, width):

@@ -12,6 +12,8 @@ import jaxhp
 from jaxhp.core.precision import probe
 from tests import traced
 
+pytestmark = pytest.mark.every_jax
+
 X = jnp.ones((2, 2))
 
 

@@ -9,6 +9,8 @@ from jax import lax
 from jaxhp.core.spmd.fixed_order import rules_for
 from jaxhp.core.spmd.rewrite import rewritten
 
+pytestmark = pytest.mark.every_jax
+
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("pipe", "tensor"))
 AXES = MESH.axis_names
 

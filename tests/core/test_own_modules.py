@@ -14,6 +14,8 @@ from flax import linen, nnx
 import jaxhp
 from tests import traced
 
+pytestmark = pytest.mark.every_jax
+
 WIDTH = 8
 X = np.random.default_rng(0).standard_normal((2, 3, WIDTH)).astype(np.float32)
 OUTLIER = np.where(np.arange(WIDTH) == 0, 300, X).astype(np.float32)  # one large channel, as in trained models

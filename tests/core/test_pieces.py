@@ -19,6 +19,8 @@ from jax.sharding import Mesh, NamedSharding
 import jaxhp
 from tests import traced
 
+pytestmark = pytest.mark.every_jax
+
 MESH = Mesh(np.array(jax.devices()[:8]).reshape(4, 2), ("data", "model"))
 
 

@@ -16,6 +16,8 @@ from jaxhp.layers.norms import LayerNorm
 from jaxhp.run.setup.program import GPTTask
 from tests import runs, tiny, traced
 
+pytestmark = pytest.mark.every_jax
+
 HIDDEN = 40  # the MLP's width on a device of 2x2x2, and no other dimension's
 
 

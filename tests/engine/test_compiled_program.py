@@ -6,6 +6,8 @@ import pytest
 from jaxhp.engine.pipeline.pullbacks import SavedPasses
 from tests import compiled, tiny
 
+pytestmark = pytest.mark.every_jax
+
 
 def test_one_copy_of_the_gradients_crosses_data_outside_every_loop():
     def bytes_besides_gradients(accumulation, width):

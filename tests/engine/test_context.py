@@ -35,6 +35,7 @@ def test_masks_positions_and_dropout_are_those_of_one_device(mesh, settings):
     tiny.assert_matches_one_device(mesh, **settings)
 
 
+@pytest.mark.every_jax
 def test_experts_queue_and_balance_over_the_whole_sequence():
     """A capacity of 5, which the axis does not divide."""
     settings = CROWDED | {"model__capacity_factor": 0.6, "model__layers": 1, "model__balance_weight": 1.0}

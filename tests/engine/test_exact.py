@@ -14,6 +14,8 @@ import jaxhp
 from jaxhp.data.sampling.windows import Tokens
 from tests import own, runs, spiking, tiny
 
+pytestmark = pytest.mark.every_jax
+
 SMALL = {"model__layers": 1, "model__width": 24, "model__tie_embeddings": False, "batch__size": 12}
 EXACT = SMALL | {"exact": True, "batch__micro": 1}
 

@@ -53,6 +53,7 @@ def test_adapters_train_the_same_on_every_axis(mesh, settings):
     tiny.assert_matches_one_device(mesh, **LORA, **settings)
 
 
+@pytest.mark.every_jax
 def test_a_stack_with_frozen_and_trained_layers_updates_only_the_trained():
     program = tiny.program("fsdp=2,pipe=2", freeze=SOME)
     assert program.partition.stored.keys() & program.frozen.stored.keys()

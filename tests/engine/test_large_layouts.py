@@ -66,6 +66,7 @@ def layout(model, zero, pipeline, tensor, recompute, context, microbatches, unro
 CASES = drawn.cases(OPTIONS, TOGETHER, is_possible, seed=4)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("case", drawn.first_quick(CASES, 2))
 def test_loss_and_every_gradient_match_one_device(case):
     mesh, chosen = layout(**case)
@@ -113,6 +114,7 @@ def test_llama_experts_match_with_a_data_axis_and_one_overflowing_expert_skips_t
     jax.tree.map(np.testing.assert_array_equal, (after.params, after.optimizer), (before.params, before.optimizer))
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("key", ["slots.0.mlp.up.kernel", "tokens.embedding"], ids=["expert", "fsdp shard"])
 def test_an_overflow_in_one_shard_skips_the_step_everywhere(key):
     program = tiny.program("fsdp=2,expert=2,pipe=2", model__experts=2, model__layers=2)

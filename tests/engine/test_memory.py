@@ -53,6 +53,7 @@ def test_sequence_parallelism_and_each_recompute_level_lower_memory():
     assert full < selective < none and split < none
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("zero", [1, pytest.param(2, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow)])
 def test_data_is_crossed_once_and_only_zero_2_and_3_reduce_inside_the_loop(zero):
     settings = {"parallel__zero": zero, "parallel__sequence": True, "model__layers": 1, "batch__accumulation": 4}
@@ -67,6 +68,7 @@ def test_data_is_crossed_once_and_only_zero_2_and_3_reduce_inside_the_loop(zero)
     assert not any(collective.kind == "all-reduce" and collective.bytes == 4 * 24 for collective in looped)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("zero", [1, 2, 3])
 def test_small_bfloat16_gradients_add_up_at_every_zero_stage(zero):
     program = tiny.program("fsdp=2", parallel__zero=zero, precision__compute="bfloat16", model__layers=1)

@@ -58,6 +58,7 @@ def test_updates_are_optaxs_muon_for_the_blocks_matrices_and_adamw_for_the_rest(
     tiny.assert_same_gradients(moved(program), jax.tree.map(np.subtract, params, before), 1e-4, 0)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize(
     ("mesh", "settings"),
     [

@@ -79,6 +79,7 @@ def test_five_steps_equal_a_plain_optax_loop(name, optimizer, legs, tmp_path):
             assert np.linalg.norm(found[key] - expected[key]) <= 1e-3 * moved, key
 
 
+@pytest.mark.every_jax
 def test_a_state_with_a_random_key_an_infinity_and_half_precision_resumes_bit_for_bit(tmp_path):
     optimizer = optax.chain(
         optax.add_noise(0.01, 0.5, key=0),

@@ -10,6 +10,8 @@ import pytest
 
 from tests import tiny
 
+pytestmark = pytest.mark.every_jax
+
 
 @pytest.mark.parametrize(
     ("mesh", "settings"),

@@ -7,6 +7,8 @@ import pytest
 from jaxhp.core.precision.loss_scale import LossScale
 from tests import tiny
 
+pytestmark = pytest.mark.every_jax
+
 DYNAMIC = {"precision__loss_scale__mode": "dynamic", "model__layers": 2, "optimizer__warmup_steps": 10}
 
 

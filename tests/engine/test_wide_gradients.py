@@ -21,6 +21,8 @@ from jaxhp.tools.plan.plan import abstract_program
 from tests import own, tiny
 from tests.own import as_users_have_it  # noqa: F401
 
+pytestmark = pytest.mark.every_jax
+
 EXAMPLES = 64
 
 

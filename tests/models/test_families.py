@@ -25,6 +25,7 @@ def logits_of(folder, tokens):
     return jax.jit(lambda module: module(tokens[:, :-1]))(jaxhp.load(folder).module)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_logits_are_transformers(family):
     expected = np.load(FOLDER / family / "outputs.npz")

@@ -8,6 +8,8 @@ from jaxhp.core.spmd import noise
 from jaxhp.data.sampling.windows import Tokens
 from tests import tiny
 
+pytestmark = pytest.mark.every_jax
+
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_masks_have_the_rate_and_no_correlation_between_neighbours(rate):

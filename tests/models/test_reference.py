@@ -9,6 +9,8 @@ import pytest
 
 from tests import tiny
 
+pytestmark = pytest.mark.every_jax
+
 
 def reference_loss(w, batch, layers, heads, mlp=None, z_weight=0):
     """`mlp(w, x, name)` takes the place of GPT-2's."""

@@ -20,6 +20,8 @@ from jaxhp.run.store.run_directory import RunDirectory
 from tests import own, runs, tiny
 from tests.released import parts
 
+pytestmark = pytest.mark.every_jax
+
 HERE = Path(__file__).parent
 RUNS = {  # and their data
     "format-1/run": ["format-1/prepared"],

@@ -154,6 +154,7 @@ def test_a_finished_second_stage_is_refused_once_its_first_has_gone_on(tmp_path,
     assert "began from its step 5" in refusal(second)
 
 
+@pytest.mark.every_jax
 def test_a_finished_run_refuses_other_code_and_takes_the_same_written_otherwise(tmp_path):
     def scaled(factor):
         return lambda model, example: factor * spiking.loss(model, example)
@@ -174,6 +175,7 @@ def test_a_finished_run_refuses_other_code_and_takes_the_same_written_otherwise(
     assert regress(tmp_path, optax.adam(0.1), with_metric, mesh="2x1x1") == first
 
 
+@pytest.mark.every_jax
 def test_a_fingerprint_tells_operands_and_the_order_of_weights_apart():
     losses = [
         lambda one: (one["a"] * np.float32([1, 5]) - one["b"]).sum(),

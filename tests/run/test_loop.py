@@ -16,6 +16,7 @@ from jaxhp.run.store.manifest import read_manifest
 from tests import runs, tiny
 
 
+@pytest.mark.every_jax
 def test_the_step_is_traced_once(tmp_path, text, monkeypatch):
     traces, update = [], step.update
     monkeypatch.setattr(step, "update", lambda *args: traces.append(1) or update(*args))
@@ -94,6 +95,7 @@ def test_ctrl_c_saves_and_exits_130(tmp_path, text, terminal):
     assert (tmp_path / f"checkpoints/{len(runs.metrics(tmp_path))}").is_dir()
 
 
+@pytest.mark.every_jax
 def test_a_profile_holds_steps_and_is_not_stored(tmp_path, text):
     runs.train(tmp_path, text, "--profile")
     (trace,) = (tmp_path / "profile").rglob("perfetto_trace.json.gz")

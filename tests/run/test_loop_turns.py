@@ -193,6 +193,7 @@ def test_train_takes_the_path_of_a_settings_file(tmp_path, text):
         jaxhp.train({"steps": 2})
 
 
+@pytest.mark.every_jax
 def test_a_save_of_8_replicas_copies_one_to_the_host_and_one_tree_at_a_time(tmp_path, text, monkeypatch):
     transfer, copied, earlier, sliced = replica_slices.transfer_arrays_to_host, [], [], Mock()
 

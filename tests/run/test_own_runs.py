@@ -123,6 +123,7 @@ def test_a_failing_callback_saves_the_run_and_loses_no_line(tmp_path):
     assert runs.column(runs.metrics(tmp_path), "step") == runs.column(seen, "step") == list(range(1, saved + 1))
 
 
+@pytest.mark.every_jax
 def test_an_overflow_in_one_example_skips_that_step_and_halves_the_loss_scale(tmp_path):
     data = own.regression(16)
     data[5]["y"] = 1e6

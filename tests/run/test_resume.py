@@ -13,6 +13,7 @@ RESTLESS = (
 )
 
 
+@pytest.mark.every_jax
 def test_twelve_steps_equal_seven_a_new_process_and_five(tmp_path, text):
     straight = runs.train(tmp_path / "straight", text, RESTLESS)
     assert any(runs.column(straight[7:], "skipped")) and not all(runs.column(straight[:7], "skipped"))
@@ -53,6 +54,7 @@ def halfway(finished, tmp_path):
     return out
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("mesh", ["8x1x1", "1x1x1"])
 def test_a_checkpoint_goes_on_at_another_mesh_with_the_same_losses(finished, halfway, mesh, capsys):
     assert main(["train", "--out", str(halfway), "--mesh", mesh]) == 0
@@ -63,6 +65,7 @@ def test_a_checkpoint_goes_on_at_another_mesh_with_the_same_losses(finished, hal
     np.testing.assert_allclose(found[-1]["val_loss"], expected[-1]["val_loss"], rtol=1e-5)
 
 
+@pytest.mark.every_jax
 def test_a_checkpoint_holds_one_unpadded_float32_array_for_each_layer_and_parameter(finished):
     arrays = runs.saved_arrays(finished / "checkpoints/12")
     assert arrays["tokens.embedding"].shape == (257, 16)

@@ -35,6 +35,7 @@ def go_on(run, loss=spiking.loss, **settings):
     return jaxhp.train(jaxhp.Config(out=run, **settings), **spiking.parts() | {"loss": loss})
 
 
+@pytest.mark.every_jax
 def test_other_replicas_pass_and_the_test_steps_leave_no_trace(run, tmp_path, capsys):
     go_on(run, mesh="fsdp=3")
     assert "2 test steps have the same bits as they had on 2x1x1" in capsys.readouterr().out

@@ -22,6 +22,7 @@ MASKED = {"model__family": "mistral", "model__kv_heads": 2, "model__sliding_wind
 MASKED |= {"data__separate_documents": True}
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize(
     ("platform", "compute", "mesh", "settings", "fused"),
     [

@@ -16,6 +16,8 @@ from jaxhp.cli import main
 from tests import own, tiny
 from tests.own import BATCH, as_users_have_it  # noqa: F401
 
+pytestmark = pytest.mark.every_jax
+
 ROWS, INPUTS, WIDTH, OUTPUTS = 3, 6, 16, 5
 GPT_ONLY = ["model_flops", *(f"estimated_{name}" for name in ("step_seconds", "tokens_per_second", "run_seconds"))]
 

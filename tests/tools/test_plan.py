@@ -64,6 +64,7 @@ def test_data_traffic_does_not_change_with_accumulation():
     assert (few["idle_share"], many["idle_share"]) == pytest.approx((1 / 2, 1 / 9))
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize(
     ("mesh", "settings"),
     [
@@ -85,6 +86,7 @@ def test_counts_agree_with_the_compiled_program(mesh, settings):
     assert {axis: sum(counts.by_axis(axis).values()) for axis in found} == found
 
 
+@pytest.mark.every_jax
 def test_executed_flops_are_exact_for_one_device():
     recipe = tiny.recipe()
     future_half = 3 * 4 * recipe.architecture.layer_flops()[1]
