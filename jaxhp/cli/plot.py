@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from jaxhp.base.errors import InputError, require_extra
 from jaxhp.base.terminal import printable, say
 from jaxhp.cli.envelope import Envelope
-from jaxhp.run.store.bucket_run import open_run
 from jaxhp.run.store.metrics_file import Line
 from jaxhp.run.store.run_directory import RunDirectory
 
@@ -35,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     runs = {}
     for name in arguments.runs:
-        directory = open_run(name)
+        directory = RunDirectory(name)
         first = next(directory.read_metrics(), None)
         if not first:
             raise InputError(f"{name} has no metrics. Give the --out of a run that has done a step.")

@@ -25,7 +25,6 @@ from jaxhp.run.setup.agreement import require_same_directory, require_same_job, 
 from jaxhp.run.setup.job import Job, set_up
 from jaxhp.run.setup.own import OwnParts
 from jaxhp.run.store import metrics_file
-from jaxhp.run.store.bucket_run import open_run
 from jaxhp.run.store.failure import failure_at, refuse_failed
 from jaxhp.run.store.retention import require_room
 from jaxhp.run.store.run_directory import RunDirectory
@@ -69,7 +68,7 @@ class Result:
         """`train` fills this in if it was given code. The built-in GPT takes no memory until it is asked for."""
         from jaxhp.run.load.language_model import load
 
-        return load(str(open_run(self.out).checkpoint(self.step))).module
+        return load(str(RunDirectory(self.out).checkpoint(self.step))).module
 
     @cached_property
     def optimizer_state(self) -> "optax.OptState | None":

@@ -208,8 +208,8 @@ def test_the_first_process_to_notice_a_stall_tells_the_other(tmp_path, text):
 
 @pytest.mark.slow
 def test_a_peer_that_stalls_in_a_save_ends_the_other_in_time(tmp_path, text):
-    prelude = """import orbax.checkpoint as ocp
-ocp.AsyncCheckpointer.save = lambda *args, **options: print("now", flush=True) or time.sleep(999)"""
+    prelude = """from jaxhp.run.store import arrays
+arrays.on_host = lambda *args, **options: print("now", flush=True) or time.sleep(999)"""
     with pair(tmp_path, text, f"{ENDLESS} --distributed.timeout {TIMEOUT}", prelude=prelude) as processes:
         wait_for_now(processes[1])
         assert processes[0].wait(TIMEOUT + 3) == 1

@@ -64,7 +64,8 @@ def test_refusals_leave_nothing_and_overwrite_nothing(tmp_path, text, refusal):
 def test_a_kill_leaves_nothing_that_passes_for_whole(tmp_path, text, number):
     words = ["prepare", str(text), "--out", str(tmp_path / "out")]
     stop = f"tokenizer.Tokenizer.save = lambda *_: os.kill(os.getpid(), {number:d})"
-    code = f"import os; from jaxhp import cli; from jaxhp.data.tokenizers import tokenizer; {stop}; exit(cli.main({words}))"
+    imports = "import os; from jaxhp import cli; from jaxhp.data.tokenizers import tokenizer"
+    code = f"{imports}; {stop}; exit(cli.main({words}))"
     assert subprocess.run([sys.executable, "-c", code]).returncode in (143, -9)
     assert os.listdir(tmp_path) == [".out.partial"] * (number == signal.SIGKILL)
     assert main(words) == 0

@@ -194,7 +194,7 @@ def test_a_remote_prepared_folder_brings_its_tokenizer_and_is_fetched_once(bucke
 
 def test_a_server_that_fails_is_not_taken_for_a_missing_file(bucket, text, monkeypatch):
     shutil.copy(text, bucket / "a.txt")
-    with pytest.raises(InputError, match=r"s3://bucket/b\.txt is not there"):
+    with pytest.raises(InputError, match=r"cannot read s3://bucket/b\.txt \(No such file"):
         ids("s3://bucket/b.txt")
 
     def fail(*_, **__):

@@ -19,6 +19,7 @@ from jaxhp.cli import main
 from jaxhp.run.setup.job import set_up
 from jaxhp.run.setup.program import gpt_program
 from jaxhp.run.setup.start import find_start
+from jaxhp.run.store import arrays
 from jaxhp.run.store.checkpoints import Checkpointer
 from jaxhp.run.store.manifest import FORMAT_VERSION, DamagedError, read_manifest
 from jaxhp.run.store.run_directory import RunDirectory
@@ -48,7 +49,7 @@ def flip(path, place, bit=0):
 
 
 def test_a_damaged_checkpoint_is_moved_aside_and_the_one_before_is_used(run, intact, capsys):
-    """The bit is flipped in a weight, not in a file: Orbax's files also hold bytes that it never reads."""
+    """The bit is flipped in a weight, not in a file: the files also hold bytes that are never read. Orbax writes it."""
     params = {name: array.copy() for name, array in runs.saved_arrays(run / "checkpoints/12").items()}
     params["tokens.embedding"].view(np.uint32)[5, 3] ^= 1
     with ocp.StandardCheckpointer() as writer:
@@ -111,29 +112,41 @@ def test_a_flipped_version_is_damage(run):
         read_manifest(run / "checkpoints/12")
 
 
-@pytest.mark.parametrize(
-    "error",
-    [
+def test_a_checkpoint_that_is_out_of_reach_is_not_taken_for_damaged(run, refusal, monkeypatch):
+    for error in [
         ValueError("PERMISSION_DENIED: x"),
         ValueError("UNKNOWN: Error reading local file [OS error 5: EIO Input/output error] [os_error_code='5']"),
+        ValueError("FAILED_PRECONDITION: Error reading local file [OS error 107: ENOTCONN] [os_error_code='107']"),
         *(OSError(code, os.strerror(code)) for code in (errno.EIO, errno.ENOTCONN, errno.ETIMEDOUT, errno.ESHUTDOWN)),
-    ],
-    ids=lambda error: str(error)[:12],
-)
-def test_a_checkpoint_that_is_out_of_reach_is_not_taken_for_damaged(run, refusal, monkeypatch, error):
-    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", Mock(side_effect=error))
-    assert "may well be intact" in refusal(["train", "--out", run], status=1)
-    assert RunDirectory(run).steps() == [6, 12]
+    ]:
+        monkeypatch.setattr(arrays, "read", Mock(side_effect=error))
+        assert "may well be intact" in refusal(["train", "--out", run], status=1)
+        assert RunDirectory(run).steps() == [6, 12]
+
+
+def test_orbax_reads_a_checkpoint_whole_or_by_tree_and_onto_any_devices(intact):
+    checkpoint = intact / "checkpoints/12"
+    expected = runs.saved_arrays(checkpoint)
+    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+        whole = reader.restore(checkpoint)
+    np.testing.assert_equal(whole["params"], expected)
+    assert whole["manifest"]["step"] == 12 and set(whole.keys()) == {"manifest", "params", "mu", "nu"}
+    device = jax.sharding.SingleDeviceSharding(jax.devices()[3])
+    like = {name: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=device) for name, a in expected.items()}
+    with ocp.StandardCheckpointer() as reader:
+        placed = reader.restore(checkpoint / "params", like)
+    assert {array.sharding for array in placed.values()} == {device}
+    np.testing.assert_equal(jax.device_get(placed), expected)
 
 
 def test_a_file_that_seems_missing_for_a_moment_is_no_damage(run, monkeypatch):
-    restore = ocp.PyTreeCheckpointHandler.restore
+    read = arrays.read
 
     def fail_once(*arguments, **options):
-        monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", restore)
-        raise FileNotFoundError("No structure could be identified for the checkpoint")
+        monkeypatch.setattr(arrays, "read", read)
+        raise ValueError("NOT_FOUND: Error opening the zarr driver")
 
-    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", fail_once)
+    monkeypatch.setattr(arrays, "read", fail_once)
     assert main(["train", "--out", str(run), "--steps", "13"]) == 0
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["12", "13", "6"]
 
@@ -145,7 +158,7 @@ def test_a_second_trainer_is_refused(run, refusal):
 
 @pytest.mark.parametrize("steps", [pytest.param(100, marks=pytest.mark.slow), 14], ids=["middle", "last"])
 def test_a_save_that_cannot_be_written_fails_the_run_and_spares_the_older_ones(tmp_path, text, steps):
-    """One kernel of 64 KiB passes the file-size limit, however Orbax groups arrays into files."""
+    """One kernel of 64 KiB passes the file-size limit, however the arrays are grouped into files."""
     runs.train(run := tmp_path, text, "--checkpoint.every 6 --model.layers 1 --model.mlp-width 1024")
     words = ["train", "--out", str(run), "--steps", str(steps), "--checkpoint.every", "14", "--checkpoint.keep", "1"]
     limit = "import resource, sys, jaxhp.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (25_000, 25_000))"

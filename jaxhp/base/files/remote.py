@@ -6,14 +6,17 @@ them takes a server's failure for a missing file: a run that cannot see its chec
 
 import errno
 import io
+import itertools
 import os
 import posixpath
+import re
+import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from jaxhp.base.errors import InputError, first_line, require_extra
@@ -22,6 +25,7 @@ from jaxhp.base.urls import split_login
 
 PATIENCE_SECONDS = 300.0  # with a server that has answered before
 BLOCK = 2**23  # bytes that one request reads
+WILDCARD = re.compile(r"[*?[]")
 _PACKAGES = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "")}  # and jaxhp's extra for each
 
 Result = TypeVar("Result")
@@ -33,17 +37,32 @@ def is_url(name: object) -> bool:
     return str(name).partition("://")[0] in _PACKAGES and "://" in str(name)
 
 
+class Status(NamedTuple):
+    """What a server has said of a path. The first two are as in `os.stat_result`."""
+
+    st_mode: int = 0  # for one that is not there
+    st_size: int = 0
+    version: str = ""  # of a file, which changes with it
+    children: "dict[str, Status] | None" = None  # of a folder that has been listed, by name
+
+    @classmethod
+    def of(cls, info: dict[str, Any]) -> "Status":
+        if info["type"] != "file":
+            return cls(stat.S_IFDIR)
+        version = next((info[name] for name in ("ETag", "etag", "generation", "blob_id") if info.get(name)), "")
+        return cls(stat.S_IFREG, info["size"], f"{info['size']} {version}")
+
+
 @dataclass(frozen=True)
 class RemotePath:
     """A URL. Its methods raise OSError, whatever the client library raises.
 
-    One that comes from a listing of files also knows the file's `size`, and its `version`, which changes with it.
+    One that is `listed`, and any below it, answers from that listing whether it exists and what it holds.
     A login in the URL is taken out, and used for every path in that bucket.
     """
 
     url: str
-    size: int = field(default=0, compare=False)
-    version: str = field(default="", compare=False)
+    _status: Status | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         url, login = split_login(self.url)
@@ -51,16 +70,17 @@ class RemotePath:
         if login:
             _logins[self._store] = login
 
-    def __reduce__(self) -> tuple[type["RemotePath"], tuple[str, int, str]]:
+    def __reduce__(self) -> tuple[type["RemotePath"], tuple[str, Status | None]]:
         """A worker process needs the login too."""
         login = _logins.get(self._store)
-        return RemotePath, (f"{self.scheme}://{login}@{self.key}" if login else self.url, self.size, self.version)
+        return RemotePath, (f"{self.scheme}://{login}@{self.key}" if login else self.url, self._status)
 
     def __str__(self) -> str:
         return self.url
 
     def __truediv__(self, name: str) -> "RemotePath":
-        return RemotePath(f"{self.url}/{name}")
+        children = self._status.children if self._status and "/" not in name else None
+        return RemotePath(f"{self.url}/{name}", None if children is None else children.get(name, Status()))
 
     @property
     def name(self) -> str:
@@ -95,36 +115,51 @@ class RemotePath:
     def is_symlink(self) -> bool:
         return False
 
+    def stat(self) -> Status:
+        status = self._known()
+        if not status.st_mode:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.url)
+        return status
+
     def exists(self) -> bool:
-        return self._info() is not None
+        return bool(self._known().st_mode)
 
     def is_dir(self) -> bool:
-        return (self._info() or {}).get("type") == "directory"
+        return stat.S_ISDIR(self._known().st_mode)
 
     def is_file(self) -> bool:
-        return self.as_file() is not None
-
-    def as_file(self) -> "RemotePath | None":
-        """This path with its size and version, if it is a file."""
-        info = self._info()
-        return self._listed(self.key, info) if info and info["type"] == "file" else None
+        return stat.S_ISREG(self._known().st_mode)
 
     def iterdir(self) -> Iterator["RemotePath"]:
+        if self._status and self._status.children is not None:
+            return (self / name for name in self._status.children)
         keys = {key.rstrip("/") for key in self._call(lambda store: store.ls(self.key, detail=False))}
         return (self / posixpath.basename(key) for key in sorted(keys - {self.key}))
 
     def files(self) -> list["RemotePath"]:
         """All those below this folder."""
         found = self._call(lambda store: store.find(self.key, detail=True))
-        return [self._listed(key, info) for key, info in found.items() if not key.endswith("/")]
+        return [self._found(key, info) for key, info in found.items() if not key.endswith("/")]
 
-    def matches(self) -> list["RemotePath"]:
-        """The files that this glob matches, and those in the folders that it matches."""
-        files = []
-        for key, info in self._call(lambda store: store.glob(self.key, detail=True)).items():
-            path = self._listed(key, info)
-            files += [path] if info["type"] == "file" else path.files()
-        return files
+    def listed(self, is_glob: bool = False) -> "RemotePath":
+        """This path as it is now. For a glob, the folder in which it starts, as if that held only what it matches."""
+        fixed = list(itertools.takewhile(lambda part: not (is_glob and WILDCARD.search(part)), self.parts))
+        if is_glob:
+            found = self._call(lambda store: store.glob(self.key, detail=True))
+            matches = [self._found(key, info) for key, info in found.items()]
+        else:
+            matches = [RemotePath(self.url, self._known())]
+            if not matches[0].is_dir():
+                return matches[0]
+        top: dict[str, Status] = {}
+        for file in (file for match in matches for file in (match.files() if match.is_dir() else [match])):
+            children = top
+            for name in file.parts[len(fixed) : -1]:
+                if children.get(name, Status()).children is None:  # a bucket may also have a file of that name
+                    children[name] = Status(stat.S_IFDIR, children={})
+                children = children[name].children  # type: ignore[assignment]
+            children.setdefault(file.name, file.stat())
+        return RemotePath(f"{self.scheme}://{'/'.join(fixed)}", Status(stat.S_IFDIR, children=top))
 
     def read_bytes(self) -> bytes:
         return self._call(lambda store: store.cat_file(self.key))
@@ -132,12 +167,11 @@ class RemotePath:
     def read_range(self, start: int, stop: int) -> bytes:
         return self._call(lambda store: store.cat_file(self.key, start=start, end=stop))
 
-    def open(self, mode: str = "rb") -> io.BufferedReader:
+    def open(self, mode: str = "rb", buffering: int = -1) -> io.BufferedReader:
+        """With no `buffering`, a read asks for no more than it needs."""
         assert mode == "rb"
-        file = self if self.version else self.as_file()
-        if not file:
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.url)
-        return io.BufferedReader(_Ranges(file), min(BLOCK, file.size + 1))
+        size = self.stat().st_size
+        return io.BufferedReader(_Ranges(self, size), min(BLOCK, size + 1) if buffering else 1)
 
     def write_bytes(self, data: bytes, *, only_new: bool = False) -> None:
         """All of it or nothing. With `only_new`, raises FileExistsError if the file is there."""
@@ -184,15 +218,14 @@ class RemotePath:
         user, _, secret = map(unquote, login.rpartition(":"))
         return {"key": user, "secret": secret} if self.scheme == "s3" else {"token": secret}
 
-    def _listed(self, key: str, info: dict[str, Any]) -> "RemotePath":
-        version = next((info[name] for name in ("ETag", "etag", "generation", "blob_id") if info.get(name)), "")
-        return RemotePath(f"{self.scheme}://{key}", info["size"], f"{info['size']} {version}")
+    def _found(self, key: str, info: dict[str, Any]) -> "RemotePath":
+        return RemotePath(f"{self.scheme}://{key}", Status.of(info))
 
-    def _info(self) -> dict[str, Any] | None:
+    def _known(self) -> Status:
         try:
-            return self._call(lambda store: store.info(self.key))
+            return self._status or Status.of(self._call(lambda store: store.info(self.key)))
         except FileNotFoundError:
-            return None
+            return Status()
 
     def _call(self, request: Callable[[Any], Result]) -> Result:
         """Makes a request of the URL's filesystem, and makes it again for as long as an outage may pass."""
@@ -216,6 +249,7 @@ class RemotePath:
 
 
 AnyPath = Path | RemotePath
+SomePath = TypeVar("SomePath", Path, RemotePath, AnyPath)
 
 
 def _refusal(error: Exception) -> int | None:
@@ -240,8 +274,8 @@ def _filesystem(scheme: str, **credentials: str) -> Any:
 class _Ranges(io.RawIOBase):
     """A file that is read with one request for each range."""
 
-    def __init__(self, file: RemotePath) -> None:
-        self._file, self._position = file, 0
+    def __init__(self, file: RemotePath, size: int) -> None:
+        self._file, self._size, self._position = file, size, 0
 
     def readable(self) -> bool:
         return True
@@ -250,11 +284,11 @@ class _Ranges(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}[whence]
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        wanted = min(len(buffer), self._file.size - self._position)
+        wanted = min(len(buffer), self._size - self._position)
         if wanted <= 0:
             return 0
         data = self._file.read_range(self._position, self._position + wanted)

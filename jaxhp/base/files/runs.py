@@ -1,8 +1,9 @@
 """How to recognize a run directory. The trainer must not overwrite other folders, and the data must leave runs out."""
 
-import os
 import re
-from pathlib import Path
+
+from jaxhp.base.files.paths import lexists
+from jaxhp.base.files.remote import AnyPath
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -17,12 +18,12 @@ _PART = re.compile(
 )
 
 
-def was_trained_in(folder: Path) -> bool:
+def was_trained_in(folder: AnyPath) -> bool:
     """Whether `folder` has the files that a trainer leaves. A config.yaml alone may be a copy of some run's."""
     return _has(folder, CHECKPOINTS, LOCK) or _has(folder, CHECKPOINTS, CONFIG, METRICS)
 
 
-def is_run(folder: Path) -> bool:
+def is_run(folder: AnyPath) -> bool:
     """Whether `folder` is a run directory, or a partial copy of one."""
     if was_trained_in(folder):
         return True
@@ -31,16 +32,16 @@ def is_run(folder: Path) -> bool:
     return has_results and _names_stored_settings(folder / CONFIG)
 
 
-def is_run_part(path: Path) -> bool:
+def is_run_part(path: AnyPath) -> bool:
     """Whether `path` is one of the files and folders that a run keeps in its directory."""
     return bool(_PART.fullmatch(path.name)) and is_run(path.parent)
 
 
-def _has(folder: Path, *names: str) -> bool:
-    return all(os.path.lexists(folder / name) for name in names)
+def _has(folder: AnyPath, *names: str) -> bool:
+    return all(lexists(folder / name) for name in names)
 
 
-def _names_stored_settings(config: Path) -> bool:
+def _names_stored_settings(config: AnyPath) -> bool:
     """Looks for the keys line by line, because someone else's config.yaml need not parse as jaxhp's settings."""
     if not config.is_file():
         return False

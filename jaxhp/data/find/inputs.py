@@ -2,17 +2,15 @@
 
 import functools
 import glob
-import itertools
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-from jaxhp.base.errors import InputError, file_error
-from jaxhp.base.files.paths import absolute, as_path
-from jaxhp.base.files.remote import AnyPath, RemotePath, is_url
-from jaxhp.base.files.runs import CONFIG, METRICS, is_run_part
+from jaxhp.base.errors import InputError
+from jaxhp.base.files.paths import FileId, absolute, as_path, file_id, listed, reading
+from jaxhp.base.files.remote import WILDCARD, AnyPath
+from jaxhp.base.files.runs import is_run_part
 from jaxhp.data.find.kinds import (
     RECORD,
     TOKENS,
@@ -28,31 +26,10 @@ from jaxhp.data.find.kinds import (
 from jaxhp.data.find.own_files import is_own
 from jaxhp.data.find.splits import named_splits, released_side_files, side_files
 
-FileId = tuple[int, int] | str  # device and inode, which all links to a file share; or a URL
 Use = Literal["training", "validation", "any", "as released"]
 
 _LITTER = ("thumbs.db", "desktop.ini", "__pycache__")
 _NAMED = 8  # files that are left out, in a message
-_WILDCARD = re.compile(r"[*?[]")
-
-
-@contextmanager
-def reading(name: object) -> Iterator[None]:
-    """Turns a failure to read the file `name` into a message with its cause."""
-    try:
-        yield
-    except OSError as error:
-        check = "the URL, the credentials and the endpoint" if is_url(name) else "the path"
-        message = f"cannot read {error.filename or name} ({error.strerror or error}). Check {check}."
-        raise file_error(error, message) from None
-
-
-def file_id(path: AnyPath) -> FileId:
-    if isinstance(path, RemotePath):
-        return path.url
-    with reading(path):
-        status = path.stat()
-    return status.st_dev, status.st_ino
 
 
 def and_more(paths: Sequence[object]) -> str:
@@ -81,25 +58,23 @@ def find_inputs(
     choose = functools.partial(_choose, note=note, want_text=want_text, held_out=held_out, use=use)
     for name, path in zip(names, named, strict=True):
         with reading(name):
-            is_glob = bool(_WILDCARD.search(name)) and (isinstance(path, RemotePath) or not path.exists())
-            if is_glob and isinstance(path, RemotePath):
-                inputs += choose(name, _remote_data(name, path, path.matches(), note))
-            elif path.is_dir():
-                files = _in_folder(name, path, note)
-                if not parts_beside(path) and (lack := _missing_parts(files)):
+            found = listed(path, is_glob := bool(WILDCARD.search(name)))
+            if found.is_dir():
+                files = _data_in(name, found, [found], note)
+                if found == path and not parts_beside(path) and (lack := _missing_parts(files)):
                     raise InputError(lack)
                 inputs += choose(name, files)
-            elif data := data_beside(path):
+            elif data := data_beside(found):
                 if data not in given:  # a shell's `*` names both a file and its index
                     inputs.append(identify(data))
-            elif is_glob and isinstance(path, Path):
-                inputs += choose(name, _listed(name, *_matches(path), note))
+            elif is_glob and not found.exists():
+                inputs += choose(name, _data_in(name, *_matches(Path(str(path))), note))
             elif suffix_of(path) in (".yaml", ".yml"):
                 raise InputError(
                     f"{name} is a settings file, not data. It goes before the flags: jaxhp train {path.name} --..."
                 )
             else:
-                inputs.append(identify(path))
+                inputs.append(identify(found))
     if lack := _missing_parts([source.path for source in inputs]):  # a list or a glob may choose some on purpose
         note(lack)
     return inputs
@@ -119,32 +94,6 @@ def _missing_parts(files: Sequence[AnyPath]) -> str | None:
                 f"run jaxhp prepare with --part {missing[0]}/{count}."
             )
     return None
-
-
-def _in_folder(name: str, folder: AnyPath, note: Callable[[str], None]) -> Sequence[AnyPath]:
-    if isinstance(folder, RemotePath):
-        return _remote_data(name, folder, folder.files(), note)
-    return _listed(name, folder, [folder], note)
-
-
-def _remote_data(name: str, root: RemotePath, files: list[RemotePath], note: Callable[[str], None]) -> list[RemotePath]:
-    """Those of `files` that a walk through the same folders on a disk would give."""
-    named = len(list(itertools.takewhile(lambda part: not _WILDCARD.search(part), root.parts)))
-    folders = {mark: {file.parent for file in files if file.name == mark} for mark in (RECORD, CONFIG, METRICS)}
-    if runs := folders[CONFIG] & folders[METRICS]:
-        note(f"{name} includes jaxhp's runs, so {and_more(sorted(map(str, runs)))} will be left out")
-    not_walked = tuple(f"{folder}/" for folder in runs | folders[RECORD])
-
-    def is_data(file: RemotePath) -> bool:
-        if any(part.startswith(".") or part.lower() in _LITTER for part in file.parts[named:]):
-            return False
-        is_prepared = file.name == TOKENS and file.parent in folders[RECORD]
-        return not str(file.parent if is_prepared else file).startswith(not_walked)
-
-    kept = list(filter(is_data, files))
-    if not kept:
-        raise InputError(f"{name} has no files. Check the path.")
-    return kept
 
 
 def _choose(
@@ -187,21 +136,21 @@ def _some(paths: Sequence[AnyPath]) -> str:
 
 
 def _matches(pattern: Path) -> tuple[Path, list[Path]]:
-    """The folder in which a glob starts, and what it matches."""
+    """The folder in which a glob on a disk starts, and what it matches."""
     # The folders that exist are taken as they are, even with brackets in their names.
     root = next((folder for folder in pattern.parents if folder.is_dir()), Path())
     return root, [root / match for match in glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)]
 
 
-def _listed(name: str, root: Path, matches: Sequence[Path], note: Callable[[str], None]) -> list[Path]:
+def _data_in(name: str, root: AnyPath, matches: Sequence[AnyPath], note: Callable[[str], None]) -> list[AnyPath]:
     """The files in and among `matches`, without the run directories and caches below `root`.
 
     If `root` itself is a run directory, only the run's own files are left out.
     """
-    own: list[Path] = []
+    own: list[AnyPath] = []
 
     @functools.cache
-    def left_out(path: Path) -> bool:
+    def left_out(path: AnyPath) -> bool:
         if path == root:
             return False
         if left_out(path.parent):
@@ -215,11 +164,11 @@ def _listed(name: str, root: Path, matches: Sequence[Path], note: Callable[[str]
         lack = "only what jaxhp wrote (runs or caches), which is not data" if own else "no files"
         raise InputError(f"{name} has {lack}. Check the path.")
     if own:
-        note(f"{name} includes jaxhp's runs or caches, so {and_more(sorted(own))} will be left out")
+        note(f"{name} includes jaxhp's runs or caches, so {and_more(sorted(own, key=_natural))} will be left out")
     return files
 
 
-def _walk(path: Path, left_out: Callable[[Path], bool], above: tuple[Path, ...] = ()) -> Iterator[Path]:
+def _walk(path: AnyPath, left_out: Callable[[AnyPath], bool], above: tuple[AnyPath, ...] = ()) -> Iterator[AnyPath]:
     if left_out(path):
         return
     if not path.is_dir():

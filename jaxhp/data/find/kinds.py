@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from jaxhp.base.errors import InputError
-from jaxhp.base.files.remote import AnyPath, RemotePath
+from jaxhp.base.files.paths import listed, version
+from jaxhp.base.files.remote import AnyPath, is_url
 from jaxhp.data.formats.token_files import has_llmc_header, has_numpy_header, index_of, is_lfs_pointer, is_parquet
 
 RECORD = "jaxhp-data.json"  # marks a prepared folder
@@ -93,20 +94,17 @@ def is_tokens(path: AnyPath) -> bool:
 
 
 def identify(path: AnyPath) -> Input:
-    if isinstance(path, RemotePath):
-        if not (file := path if path.version else path.as_file()):
-            raise InputError(f"{path} is not there. Check the URL.")
-        return Input(file, _remote_kind(file, file.version), file.size)
-    status = path.stat()
+    status = (path := listed(path)).stat()
     if not stat.S_ISREG(status.st_mode):
         raise InputError(f"{path} is a pipe or a device. Save the data to a file.")
-    return Input(path, _kind(path, status.st_size), status.st_size)
+    kind = _remote_kind(path, version(path)) if is_url(path) else _kind(path, status.st_size)
+    return Input(path, kind, status.st_size)
 
 
 @functools.cache
-def _remote_kind(path: RemotePath, version: str) -> Kind:
+def _remote_kind(path: AnyPath, version: object) -> Kind:
     """A start lists its inputs several times, and telling a token file's kind takes requests."""
-    return _kind(path, path.size)
+    return _kind(path, path.stat().st_size)
 
 
 def _kind(path: AnyPath, size: int) -> Kind:
@@ -115,7 +113,7 @@ def _kind(path: AnyPath, size: int) -> Kind:
         raise InputError(f"{path} is a pickle, which could run code and is never loaded. Name the token files only.")
     if suffix in _PACKED:
         raise InputError(f"{path}: {suffix} files are not read. Convert it to text, JSON Lines or Parquet.")
-    is_plainly_named = isinstance(path, RemotePath) and suffix in (*JSON_LINES, ".txt", *PARQUET)  # saves a request
+    is_plainly_named = is_url(path) and suffix in (*JSON_LINES, ".txt", *PARQUET)  # saves a request
     if not is_tokens(path) and not is_plainly_named and is_parquet(path, size):
         return "parquet"
     if not is_tokens(path) and suffix not in PARQUET:

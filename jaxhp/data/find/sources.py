@@ -11,11 +11,11 @@ import numpy as np
 
 from jaxhp.base.config.settings import DataSettings
 from jaxhp.base.errors import InputError
-from jaxhp.base.files.paths import as_path
+from jaxhp.base.files.paths import as_path, file_id, reading
 from jaxhp.base.files.remote import AnyPath
 from jaxhp.base.terminal import warn
 from jaxhp.data.chat.conversations import Index
-from jaxhp.data.find.inputs import Use, and_more, file_id, find_inputs, reading
+from jaxhp.data.find.inputs import Use, and_more, find_inputs
 from jaxhp.data.find.kinds import Input, parts_beside, refuse_pointers
 from jaxhp.data.formats import token_files as formats
 from jaxhp.data.formats.disk import Array, edges

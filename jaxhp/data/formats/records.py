@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxhp.base.errors import InputError, first_line
-from jaxhp.data.find.inputs import reading
+from jaxhp.base.files.paths import reading
 from jaxhp.data.find.kinds import Input
 from jaxhp.data.formats.expansion import refuse_bomb
 from jaxhp.data.formats.text_files import LONGEST_LINE, read_blocks

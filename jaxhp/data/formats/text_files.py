@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any, BinaryIO, cast
 
 from jaxhp.base.errors import InputError
+from jaxhp.base.files.paths import reading
 from jaxhp.base.files.remote import AnyPath
-from jaxhp.data.find.inputs import reading
 from jaxhp.data.find.kinds import Input
 from jaxhp.data.formats.expansion import RATIO, refuse_bomb
 

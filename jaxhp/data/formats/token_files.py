@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 import numpy as np
 
 from jaxhp.base.errors import InputError, first_line
-from jaxhp.base.files.remote import AnyPath, RemotePath
+from jaxhp.base.files.remote import AnyPath, SomePath
 from jaxhp.data.formats.disk import Array, DiskArray, blocks
 from jaxhp.data.formats.expansion import refuse_bomb
 
@@ -22,8 +22,6 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences,
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _LAZY_HEADER = struct.Struct("<8s6Q")  # magic, version, dtype, its size, sequences, dimensions, document bounds
 _AGAIN = "Copy or make it again."
-
-SomePath = TypeVar("SomePath", Path, RemotePath, AnyPath)
 
 
 def on_disk(path: Path, dtype: np.dtype, count: int, offset: int = 0, last: bool = True) -> DiskArray:
@@ -208,9 +206,7 @@ def _parsing(path: Path) -> Iterator[None]:
 
 
 def _head(path: AnyPath, size: int, offset: int = 0) -> bytes:
-    if isinstance(path, RemotePath):
-        return path.read_range(offset, offset + size) if path.size else b""
-    with path.open("rb") as file:
+    with path.open("rb", buffering=0) as file:
         file.seek(offset)
         return file.read(size)
 

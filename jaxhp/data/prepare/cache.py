@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,11 +18,10 @@ from jaxhp.base.config.settings import DataSettings
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.caches import cache_root
 from jaxhp.base.files.locks import lock
-from jaxhp.base.files.paths import local_folder
-from jaxhp.base.files.remote import BLOCK, RemotePath
+from jaxhp.base.files.paths import listed, local_folder, reading, version
+from jaxhp.base.files.remote import BLOCK, AnyPath
 from jaxhp.base.files.staging import OccupiedError, staged
 from jaxhp.base.terminal import byte_size, say, warn
-from jaxhp.data.find.inputs import reading
 from jaxhp.data.find.kinds import Input
 from jaxhp.data.formats.disk import DiskArray
 from jaxhp.data.formats.reading import Reading
@@ -72,10 +71,10 @@ class Cache:
             return source.path
         with reading(source.path):
             files = _with_companions(source.path, source.kind == "prepared")
-        key = hashlib.sha256(repr([(file.url, file.version) for file in files.values()]).encode()).hexdigest()[:32]
+        key = hashlib.sha256(repr(list(map(version, files.values()))).encode()).hexdigest()[:32]
 
         def checked(entry: Path) -> Path:
-            if any((entry / name).stat().st_size != file.size for name, file in files.items()):
+            if any((entry / name).stat().st_size != file.stat().st_size for name, file in files.items()):
                 raise InputError(f"{entry} is damaged. Remove it.")
             return entry / next(iter(files))
 
@@ -146,28 +145,30 @@ class Cache:
         return f"the cache {self.root} cannot be written ({error.strerror or error})"
 
 
-def _with_companions(path: RemotePath, is_prepared: bool) -> dict[str, RemotePath]:
+def _with_companions(path: AnyPath, is_prepared: bool) -> dict[str, AnyPath]:
     """A token file first, and then those that it is read with, each by the name of its copy."""
     if is_prepared:
-        beside = (file for file in path.parent.files() if file.parent == path.parent)
-        return {path.name: path} | {file.name: file for file in beside if file.name in FILES}
+        return {path.name: path} | {file.name: file for file in listed(path.parent).iterdir() if file.name in FILES}
     ending = next((end for end in _INDEXES if path.name.lower().endswith(end)), os.path.splitext(path.name)[1])
     files = {f"fetched{ending}": path}
     if ending in _INDEXES and (index := index_of(path, ending, _INDEXES[ending])):
-        files[f"fetched{_INDEXES[ending]}"] = index.as_file() or index
+        files[f"fetched{_INDEXES[ending]}"] = listed(index)
     return files
 
 
-def _fetch(files: dict[str, RemotePath], entry: Path) -> None:
+def _fetch(files: dict[str, AnyPath], entry: Path) -> None:
     first = next(iter(files))
-    say(f"fetching {files[first]} ({byte_size(files[first].size)})")
+    say(f"fetching {files[first]} ({byte_size(files[first].stat().st_size)})")
     with staged(entry, first) as draft:
         for name, file in files.items():
             with (draft / name).open("wb") as copy:
-                for start in range(0, file.size, 4 * BLOCK):
-                    with reading(file):
-                        block = file.read_range(start, min(start + 4 * BLOCK, file.size))
-                    copy.write(block)
+                copy.writelines(_blocks(file))
+
+
+def _blocks(file: AnyPath) -> Iterator[bytes]:
+    with reading(file), file.open("rb", buffering=0) as content:
+        while block := content.read(4 * BLOCK):
+            yield block
 
 
 def _is_ours(entry: Path) -> bool:

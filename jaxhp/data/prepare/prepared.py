@@ -6,16 +6,15 @@ import json
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxhp.base.errors import InputError
-from jaxhp.base.files.remote import AnyPath, RemotePath
+from jaxhp.base.files.paths import reading
+from jaxhp.base.files.remote import AnyPath
 from jaxhp.data.chat.conversations import Index, holds_conversations
-from jaxhp.data.find.inputs import reading
 from jaxhp.data.find.kinds import RECORD, TOKENS, Input
 from jaxhp.data.formats.disk import Array
 from jaxhp.data.formats.reading import Reading
@@ -49,9 +48,9 @@ class Prepared(NamedTuple):
 
 def read_record(folder: AnyPath) -> Record:
     path = folder / RECORD
+    with reading(path):
+        content = path.read_bytes()
     try:
-        with reading(path) if isinstance(path, RemotePath) else nullcontext():  # a server's failure is no damage
-            content = path.read_bytes()
         stored = json.loads(content)
         if stored["format"] <= FORMAT:
             record = Record(
@@ -60,9 +59,7 @@ def read_record(folder: AnyPath) -> Record:
             if record.dtype not in ("uint16", "uint32") or not isinstance(record.tokens, int):
                 raise ValueError("bad dtype or tokens")
             return record
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged ({type(error).__name__}: {error}). Run jaxhp prepare again.") from None
     raise InputError(f"{path} has format {stored['format']}, but this jaxhp reads up to {FORMAT}. Upgrade jaxhp.")
 

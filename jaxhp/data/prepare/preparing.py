@@ -21,11 +21,11 @@ from pathlib import Path
 import numpy as np
 
 from jaxhp.base.errors import InputError, RunError
-from jaxhp.base.files.remote import RemotePath
+from jaxhp.base.files.paths import reading, version
+from jaxhp.base.files.remote import AnyPath, is_url
 from jaxhp.base.files.staging import kept_work, remove_other_work, staged
 from jaxhp.base.terminal import duration, progress, say, warn
 from jaxhp.data.chat.conversations import ConversationEncoding, Index
-from jaxhp.data.find.inputs import reading
 from jaxhp.data.find.kinds import RECORD, TOKENS, Input
 from jaxhp.data.formats.disk import blocks, edges
 from jaxhp.data.formats.reading import Reading
@@ -116,19 +116,13 @@ def identity(inputs: Sequence[Input], tokenizer: Tokenizer, options: Reading) ->
     hashed = hashlib.sha256(repr(tuple(facts)).encode())
     small = sum(source.size for source in inputs) <= _HASHED
     for source in inputs:
-        hashed.update(repr((source.kind, _stamp(source, by_content=small))).encode())
+        hashed.update(repr((source.kind, _stamp(source.path, by_content=small))).encode())
     return hashed.hexdigest()[:32]
 
 
-def _stamp(source: Input, by_content: bool) -> object:
-    if isinstance(source.path, RemotePath):
-        return source.path.url, source.path.version
-    with reading(source.path), source.path.open("rb") as file:
-        if by_content:
-            return hashlib.file_digest(file, "sha256").digest()
-        status = os.fstat(file.fileno())
-    # The change time moves with every write, even one that puts the modification time back.
-    return str(source.path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _stamp(path: AnyPath, by_content: bool) -> object:
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest() if by_content and not is_url(path) else version(path)
 
 
 def _pieces(inputs: Sequence[Input]) -> list[list[Input]]:

@@ -5,7 +5,6 @@ import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, cast
 
 from jaxhp.base.config.families import FAMILIES
@@ -13,18 +12,16 @@ from jaxhp.base.config.flat import Flat, build, given
 from jaxhp.base.errors import InputError, RunError
 from jaxhp.base.files.hub import find_file, is_folder, pinned, read_json, read_optional
 from jaxhp.base.files.paths import as_path
-from jaxhp.base.files.remote import AnyPath, RemotePath, is_url
+from jaxhp.base.files.remote import AnyPath, is_url
 from jaxhp.base.terminal import warn
 from jaxhp.data.tokenizers.files import has_tokenizer
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_saved, load_tokenizer
 from jaxhp.models.hf.config import half_dtype, settings_from, text_part
 from jaxhp.run.load.provenance import Provenance
 from jaxhp.run.settings.resume import with_older
-from jaxhp.run.store.bucket_run import open_run
-from jaxhp.run.store.checkpoint_folder import hold
 from jaxhp.run.store.failure import refuse_failed
 from jaxhp.run.store.manifest import Manifest, read_manifest, unless_damaged
-from jaxhp.run.store.run_directory import RunDirectory
+from jaxhp.run.store.run_directory import RunDirectory, backend_of
 
 if TYPE_CHECKING:  # it loads JAX's compiler, which a refusal of bad input should not wait for
     from jaxhp.run.load.adapter import Adapter, Rows
@@ -77,7 +74,7 @@ class ModelSource:
         if not self.manifest:
             return self
         try:
-            return replace(self, held=hold(self.path))
+            return replace(self, held=backend_of(self.path).hold(self.path))
         except FileNotFoundError:
             if not self.run:
                 raise RunError(f"{self.name} has been pruned or moved since it was opened.") from None
@@ -121,7 +118,7 @@ class ModelSource:
             return None
         # The checkpoint may be a link out of its run, or a link into it.
         places = dict.fromkeys(path.parent.parent for path in (self.path, self.path.resolve()))
-        runs = [open_run(place) for place in places if isinstance(place, Path) or place != place.parent]
+        runs = [RunDirectory(place) for place in places if place != place.parent]  # a bucket's top holds no run
         carried = next((run.tokenizer for run in runs if run.tokenizer.is_dir()), None)
         named = self.settings.get("data.tokenizer", "bytes")
         tokenizer = load_saved(carried) if carried else load_tokenizer(named)
@@ -134,7 +131,7 @@ class ModelSource:
 def find_model(name: str | os.PathLike) -> ModelSource:
     """Reads the model's settings, and none of its weights. A checkpoint is held until `release`."""
     name = os.fspath(name)
-    run = open_run(name) if is_folder(name) or is_url(name) else None
+    run = RunDirectory(name) if is_folder(name) or is_url(name) else None
     if run and (is_url(name) or run.steps() or not any(find_file(name, config) for config in CONFIGS)):
         return _newest_checkpoint(run) if run.checkpoints.is_dir() else _checkpoint(run.path)
     name = str(run.path) if run else name
@@ -216,11 +213,9 @@ def _newest_checkpoint(run: RunDirectory) -> ModelSource:
 
 def _checkpoint(path: AnyPath) -> ModelSource:
     if not (path / "params").is_dir() and not (path / "manifest").is_dir():
-        if isinstance(path, RemotePath):
-            steps = open_run(path.parent.parent).steps() if path.parent.name == "checkpoints" else []
-            fix = f"Its run has {', '.join(map(str, steps))}" if steps else "Check the URL"
-            raise InputError(f"{path} is no jaxhp run or checkpoint. {fix}.")
-        raise InputError(f"{path} is no run directory, checkpoint or Hugging Face model. Check the path.")
+        steps = RunDirectory(path.parent.parent).steps() if path.parent.name == "checkpoints" else []
+        fix = f"Its run has {', '.join(map(str, steps))}" if steps else "Check the path"
+        raise InputError(f"{path} is no run directory, checkpoint or Hugging Face model. {fix}.")
     with unless_damaged(path):
         return _held(path, read_manifest(path))
 

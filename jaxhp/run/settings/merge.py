@@ -12,14 +12,13 @@ from jaxhp.base.config.flat import given as given_in
 from jaxhp.base.config.layout import MeshShape
 from jaxhp.base.config.settings import Config
 from jaxhp.base.errors import InputError
-from jaxhp.base.files.paths import absolute
+from jaxhp.base.files.paths import FileId, absolute, file_id
 from jaxhp.base.runtime.devices import device_memory
 from jaxhp.base.terminal import warn
-from jaxhp.data.find.inputs import FileId, file_id, find_inputs
+from jaxhp.data.find.inputs import find_inputs
 from jaxhp.run.load.model_source import ModelSource, find_model, holds_model
 from jaxhp.run.settings import origin, resume
 from jaxhp.run.settings.recipe import Recipe, resolve
-from jaxhp.run.store.bucket_run import open_run
 from jaxhp.run.store.manifest import Manifest
 from jaxhp.run.store.run_directory import RunDirectory
 
@@ -85,7 +84,7 @@ def merge_settings(given: Flat, own: frozenset[str] = frozenset(), stored: Flat 
         raise InputError("init and fork are both given. Keep fork for the optimizer's state too, or init for none.")
     if given.keys() >= {"steps", "epochs"}:
         raise InputError("steps and epochs are both given. Keep one.")
-    directory = open_run(given["out"]) if given.get("out") else None
+    directory = RunDirectory(given["out"]) if given.get("out") else None
     if directory and holds_model(str(directory.path)) and not directory.steps():
         raise InputError(f"out is {directory.path}, which holds a model. Choose a folder of the run's own.")
     manifest = directory.newest_manifest() if directory else None
@@ -156,7 +155,7 @@ def _without_origin(given: Flat, stored: Flat, step: int) -> Flat:
         was, names = stored.get(key, ""), {given[key], absolute(given[key])}
         its_run, its_step = os.path.dirname(os.path.dirname(was)), os.path.basename(was)  # of RUN/checkpoints/STEP
         if key == "init" and is_finished and its_run in names:
-            newest = open_run(its_run).steps()[-1:]
+            newest = RunDirectory(its_run).steps()[-1:]
             if newest and its_step != str(newest[0]):
                 raise InputError(
                     f"init is {given[key]}, which is at step {newest[0]}, but the finished run in --out began from its "

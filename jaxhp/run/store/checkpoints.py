@@ -1,8 +1,7 @@
 """Orbax checkpoints that hold one array for each parameter, with no trace of the mesh."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxhp.base.errors import InputError, RunError
-from jaxhp.base.files.remote import AnyPath, RemotePath
+from jaxhp.base.files.remote import AnyPath
 from jaxhp.base.runtime import cluster
 from jaxhp.core.weights import Arrays
 from jaxhp.engine.layout.reshard import Read, Resharder, pieces, read_stored
@@ -26,13 +25,13 @@ from jaxhp.run.store.forms import Form, PlainForm, StoredForm
 from jaxhp.run.store.manifest import Frozen, Manifest
 from jaxhp.run.store.run_directory import RunDirectory
 from jaxhp.run.store.saved_weights import SavedWeights
-from jaxhp.run.store.trees import read_tree
+from jaxhp.run.store.trees import read_tree, start_writing
 
 _SCALE_FIELDS: dict[str, type] = {"scale": np.float32, "clean": np.int32, "overflows": np.int32}
 
 
 class Checkpointer:
-    """Moves one program's state to and from a checkpoint. Orbax loads on first use, so step 1 does not wait for it."""
+    """Moves one program's state to and from a checkpoint."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -64,7 +63,7 @@ class Checkpointer:
             if not cluster.exchange(cluster.leads() and directory.records(path, record))[0]:
                 if cluster.leads():
                     directory.make_way(path, "old")
-                _start_writing(path, record, {"params": arrays}, {"params": form}, directory.require_claim)()
+                start_writing(path, record, {"params": arrays}, {"params": form}, directory.require_claim)()
             tree = f"{path.name}/params"
             frozen["checksums"][tree], frozen["types"][tree] = record["checksums"], record["types"]  # type: ignore[assignment]
         return frozen
@@ -88,7 +87,7 @@ class Checkpointer:
             constants={name: sketch(array) for name, array in self._program.task.constants.items()},
             **facts,
         )
-        return _start_writing(path, manifest.to_json(), trees, self._forms, guard)
+        return start_writing(path, manifest.to_json(), trees, self._forms, guard)
 
     def restore(self, path: AnyPath, manifest: Manifest, same_scale: bool) -> State:
         """On this program's mesh. Unless `same_scale`, the loss scale starts anew."""
@@ -207,30 +206,3 @@ def _checksums(path: AnyPath, trees: Mapping[str, Arrays], forms: Mapping[str, F
         if not sound:
             raise RunError(f"{path} is not saved: its {name} are not finite. Lower the learning rate.")
     return checksums
-
-
-def _start_writing(
-    path: AnyPath, manifest: dict[str, Any], trees: Mapping[str, Arrays], forms: Mapping[str, Form], guard: Guard
-) -> Callable[[], None]:
-    from jaxhp.run.store import bucket_io, orbax_io
-
-    @contextmanager
-    def failing_the_run() -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # Orbax raises bare Exceptions
-            cause = orbax_io.root_cause(error)
-            raise RunError(f"cannot save {path} ({cause}). Older checkpoints are intact.") from None
-
-    savers = {name: forms[name].saver(tree) for name, tree in trees.items()}
-    with failing_the_run():
-        if isinstance(path, RemotePath):
-            wait = bucket_io.start_writing(path, manifest, trees, savers, guard)
-        else:
-            wait = orbax_io.start_writing(path, manifest, trees, savers).close
-
-    def finish() -> None:
-        with failing_the_run():  # a failed write raises only here
-            wait()
-
-    return finish

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from jaxhp.base.errors import InputError, RunError
+from jaxhp.base.errors import RunError
 from jaxhp.base.files.remote import RemotePath
 from jaxhp.base.terminal import say
 
@@ -26,7 +26,7 @@ class Lease:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Raises InputError if another trainer is alive."""
+        """Raises BlockingIOError if another trainer is alive."""
         self._acquire()
         done = threading.Event()
         beating = threading.Thread(target=self._beat, args=(done,), name="jaxhp-lease", daemon=True)
@@ -45,12 +45,12 @@ class Lease:
     def _acquire(self) -> None:
         earlier = self._numbers()
         if earlier and self._is_alive(self._file(max(earlier))):
-            raise self._in_use()
+            raise BlockingIOError
         self._number = max(earlier, default=0) + 1
         with suppress(FileExistsError):  # another's, or ours from a request whose answer was lost
             self._file(self._number).write_bytes(self._holder.encode(), only_new=True)
         if self._file(self._number).read_bytes() != self._holder.encode() or max(self._numbers()) != self._number:
-            raise self._in_use()
+            raise BlockingIOError
         for number in earlier:
             self._file(number).unlink()
 
@@ -79,6 +79,3 @@ class Lease:
 
     def _file(self, number: int) -> RemotePath:
         return self._folder / str(number)
-
-    def _in_use(self) -> InputError:
-        return InputError(f"another trainer is using {self._folder.parent}. Stop it, or choose another --out.")

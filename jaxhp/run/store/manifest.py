@@ -5,11 +5,11 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from jaxhp.base.config.flat import Flat
 from jaxhp.base.errors import InputError, RunError
+from jaxhp.base.files.paths import refuse_broken_link
 from jaxhp.base.files.remote import AnyPath
 from jaxhp.data.sampling.cursors import Cursor
 
@@ -130,8 +130,7 @@ def read_manifest(checkpoint: AnyPath) -> Manifest:
         body = json.loads((checkpoint / MANIFEST).read_bytes())
         digest, version = body.pop("sha256", None), int(body.pop("format_version"))
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError, AttributeError) as error:
-        if isinstance(checkpoint, Path) and checkpoint.is_symlink() and not checkpoint.exists():
-            raise InputError(f"{checkpoint} links to {checkpoint.readlink()}, which is not there. Mend it.") from None
+        refuse_broken_link(checkpoint)
         raise DamagedError(f"its manifest cannot be read ({error})") from None
     except OSError as error:
         raise RunError(f"cannot read {checkpoint / MANIFEST} ({error.strerror}). Mend that, and try again.") from None

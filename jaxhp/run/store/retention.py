@@ -8,6 +8,7 @@ from jaxhp.base.config.settings import CheckpointSettings
 from jaxhp.base.errors import InputError, RunError
 from jaxhp.base.terminal import byte_size, warn
 from jaxhp.run.settings import resume
+from jaxhp.run.store.checkpoint_folder import foreign_entry
 from jaxhp.run.store.manifest import DamagedError, Manifest
 from jaxhp.run.store.run_directory import RunDirectory
 
@@ -46,7 +47,7 @@ def prune(
     for step in unwanted([step for step in directory.steps() if step <= newest], val_losses, settings, suspects):
         name = f"checkpoints/{step}"
         try:
-            if foreign := directory.foreign_entry(step):
+            if foreign := foreign_entry(directory.checkpoint(step)):
                 warn(f"{name} is not pruned: jaxhp did not write the {foreign} in it.")
             elif _manifest(directory, step):
                 directory.remove(step)

@@ -14,68 +14,67 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from jaxhp.base.config.flat import Flat
 from jaxhp.base.config.yaml_file import read_settings, settings_text
 from jaxhp.base.errors import InputError, RunError, file_error
 from jaxhp.base.files import runs
 from jaxhp.base.files.atomic import replacing
-from jaxhp.base.files.locks import lock
-from jaxhp.base.files.paths import absolute
-from jaxhp.base.files.remote import AnyPath
+from jaxhp.base.files.paths import absolute, as_path, lexists, reading, refuse_broken_link
+from jaxhp.base.files.remote import AnyPath, RemotePath, SomePath
 from jaxhp.base.terminal import warn
+from jaxhp.base.urls import split_login
 from jaxhp.run.store import checkpoint_folder, metrics_file
+from jaxhp.run.store.backend import Backend
+from jaxhp.run.store.bucket import Bucket
+from jaxhp.run.store.disk import Disk
 from jaxhp.run.store.manifest import MANIFEST, DamagedError, Manifest, read_manifest, unless_damaged
 from jaxhp.run.store.parent import Parent
 
 
+def backend_of(path: AnyPath) -> type[Backend[Any]]:
+    return Bucket if isinstance(path, RemotePath) else Disk
+
+
 class RunDirectory:
-    """One on a disk. `bucket_run.open_run` opens any."""
+    """The one of that name, on a disk or in a bucket. It need not exist."""
 
-    checkpoints: AnyPath
-    frozen: AnyPath
+    def __init__(self, name: str | AnyPath) -> None:
+        if split_login(str(name))[1]:  # TensorStore would not get it
+            raise InputError(f"{name} has a login, which only a URL of data may. Give credentials in the environment.")
+        path = as_path(absolute(str(name)))
+        self._backend = backend_of(path)(path)
+        self._locate()
 
-    def __init__(self, path: str | Path) -> None:
-        self._named = Path(absolute(path))
-        self._reach_through(self._named)
-
-    def _reach_through(self, root: Path) -> None:
-        self._root = root
-        self.config = root / runs.CONFIG
-        self.metrics = root / runs.METRICS
-        self.unsaved_metrics = root / "metrics.unsaved.jsonl"
-        self.checkpoints = self._checkpoints = root / runs.CHECKPOINTS
-        self.parent = root / "parent.json"
-        self.frozen = root / runs.FROZEN
-        self.tokenizer = root / "tokenizer"
-        self.tensorboard = root / "tensorboard"
+    def _locate(self) -> None:
+        root, local = self._backend.root, self._backend.local
+        self.checkpoints: AnyPath = root / runs.CHECKPOINTS
+        self.frozen: AnyPath = root / runs.FROZEN
+        self.config = local / runs.CONFIG
+        self.metrics = local / runs.METRICS
+        self.unsaved_metrics = local / "metrics.unsaved.jsonl"
+        self.parent = local / "parent.json"
+        self.tokenizer = local / "tokenizer"
+        self.tensorboard = local / "tensorboard"
 
     @property
     def path(self) -> AnyPath:
-        return self._present
-
-    @property
-    def _present(self) -> Path:
-        """Where the directory is: the user's own name for it, unless it has moved while it is `followed`."""
-        if self._root == self._named:
-            return self._named
-        present = Path(str(self._root.readlink()).removesuffix(" (deleted)"))
-        return self._named if Path(os.path.realpath(self._named)) == present else present
+        return self._backend.path
 
     @property
     def profile(self) -> Path:
-        return self._present / "profile"
+        return (self.path if isinstance(self.path, Path) else self._backend.local) / "profile"
 
     @classmethod
     def new(cls) -> "RunDirectory":
         stamp = time.strftime("%Y%m%d-%H%M%S")
         for attempt in itertools.count(1):
-            directory = cls(Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}"))
+            directory = cls(path := Path("runs", stamp if attempt == 1 else f"{stamp}-{attempt}"))
             with directory._writable():
-                directory._named.parent.mkdir(exist_ok=True)
+                path.parent.mkdir(exist_ok=True)
                 try:
-                    directory._named.mkdir()
+                    path.mkdir()
                     break
                 except FileExistsError:
                     continue
@@ -84,22 +83,20 @@ class RunDirectory:
     def stored_settings(self) -> Flat:
         """The settings of the run here; empty if there is none. Refuses a folder whose files a run would overwrite."""
         with self._writable():
-            if saved := [step for step in self.steps() if (self.checkpoint(step) / MANIFEST).exists()]:
+            saved = (step for step in reversed(self.steps()) if (self.checkpoint(step) / MANIFEST).exists())
+            if newest := next(saved, None):
                 if self.config.is_file():
                     return read_settings(self.config)
-                with unless_damaged(self.checkpoint(saved[-1])):
-                    return self.manifest(saved[-1]).settings
-            if runs.was_trained_in(self._root) and self.config.is_file() and self.checkpoints.is_dir():
+                with unless_damaged(self.checkpoint(newest)):
+                    return self.manifest(newest).settings
+            if self.config.is_file() and self._backend.was_claimed():
                 settings = read_settings(self.config)
                 if settings.keys() >= runs.ALWAYS_STORED:
                     return settings
-            in_the_way = [path for path in (self.config, self.metrics, self.tokenizer) if os.path.lexists(path)]
+            in_the_way: list[AnyPath] = list(filter(lexists, (self.config, self.metrics, self.tokenizer)))
             if self.checkpoints.is_dir() and any(self.checkpoints.iterdir()):
-                in_the_way.append(self._checkpoints)
-        if self.checkpoints.is_symlink() and not self.checkpoints.exists():
-            raise InputError(
-                f"{self.checkpoints} links to {self._checkpoints.readlink()}, which is not there. Mend it."
-            )
+                in_the_way.append(self.checkpoints)
+        refuse_broken_link(self.checkpoints)
         if self.metrics in in_the_way and self.config in in_the_way and not self.checkpoints.exists():
             raise InputError(f"the run in {self.path} has lost its checkpoints/. Put it back, or choose another --out.")
         if in_the_way:
@@ -113,16 +110,15 @@ class RunDirectory:
         return bool(self.steps() or any(self.read_metrics()))
 
     def read_metrics(self) -> Iterator[metrics_file.Line]:
-        return metrics_file.read(self.metrics)
+        self._backend.refresh()
+        yield from metrics_file.read(self.metrics)  # a generator, so that the backend's files live as long as it does
 
     def steps(self) -> list[int]:
-        """The steps that have a checkpoint, oldest first. One that is still being written has another name."""
-        try:
-            return sorted(int(one.name) for one in self._checkpoints.iterdir() if checkpoint_folder.is_checkpoint(one))
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise file_error(error, f"cannot read {self.checkpoints} ({error.strerror}).") from None
+        """The steps that have a whole checkpoint, oldest first."""
+        with reading(self.checkpoints), suppress(FileNotFoundError, NotADirectoryError):
+            numbered = (path for path in self.checkpoints.iterdir() if checkpoint_folder.is_step(path.name))
+            return sorted(int(path.name) for path in numbered if self._backend.is_checkpoint(path))
+        return []
 
     def checkpoint(self, step: int) -> AnyPath:
         return self.checkpoints / str(step)
@@ -153,86 +149,69 @@ class RunDirectory:
             return is_whole and json.loads((part / MANIFEST).read_bytes()) == record
         return False
 
-    def foreign_entry(self, step: int) -> Path | None:
-        """The path within that checkpoint of something that jaxhp did not write."""
-        checkpoint = self._checkpoints / str(step)
-        return None if checkpoint.is_symlink() else checkpoint_folder.foreign_entry(checkpoint)
-
     def remove(self, step: int) -> None:
-        """Removes that checkpoint, unless it is a link to an archive, or the user has a link to it in the directory."""
-        checkpoint, entries = self._checkpoints / str(step), [*self._root.iterdir(), *self._checkpoints.iterdir()]
-        if checkpoint.resolve() not in {Path(os.path.realpath(path)) for path in entries if path.is_symlink()}:
-            checkpoint_folder.remove(checkpoint)
+        self._backend.remove(self.checkpoint(step))
 
     def remove_leftovers(self) -> None:
-        checkpoint_folder.remove_leftovers(self._checkpoints)
+        with self.writing(self.checkpoints):
+            self._backend.remove_leftovers()
 
     def free_bytes(self) -> int | None:
-        """For checkpoints. None if that is not known: a mounted bucket may report no size."""
-        volume = shutil.disk_usage(self._checkpoints)
-        return volume.free if volume.total else None
+        return self._backend.free_bytes()
 
     def mark(self, name: str) -> AnyPath:
-        return self._root / f".mark-{name}"
+        return self._backend.root / f".mark-{name}"
 
     def probe(self) -> None:
-        """Refuses storage that would fail this process only at a save. A disk shows that when it is claimed."""
+        self._backend.probe()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Creates the directory, and locks it against a second trainer."""
+        """Creates the directory, and keeps a second trainer out."""
         if "\\" in str(self.path) and not self.steps():
-            # TensorStore reads it as a slash, and would write the checkpoints' arrays to another folder.
+            # TensorStore reads it as a slash, and would look for the checkpoints' arrays in another folder.
             raise InputError(f"out is {self.path}, but a checkpoint's path cannot hold a backslash. Choose another.")
         with ExitStack() as stack:
             with self._writable():
-                self._checkpoints.mkdir(parents=True, exist_ok=True)
                 try:
-                    locked = lock(stack.enter_context((self._root / runs.LOCK).open("ab")))
+                    stack.enter_context(self._backend.claimed())
                 except BlockingIOError:
                     raise InputError(
                         f"another trainer is using {self.path}. Stop it, or choose another --out."
                     ) from None
-            if not locked:
-                warn(f"the filesystem of {self.path} has no locks, so a second trainer there would go unnoticed.")
             yield
+
+    def require_claim(self) -> None:
+        self._backend.require_claim()
 
     @contextmanager
     def followed(self) -> Iterator[None]:
-        """Reaches the directory through an open descriptor, on Linux, so that a rename disturbs not even a save."""
-        descriptor = os.open(self._named, os.O_RDONLY)
-        root = Path(f"/proc/self/fd/{descriptor}")
-        if root.is_dir() and "\\" not in str(self._named):  # such a run's arrays lie where its name leads TensorStore
-            self._reach_through(root)
-        try:
-            yield
-        except (InputError, RunError) as error:
-            error.args = (self.spelled_out(str(error)),)
-            raise
-        finally:
-            self._named = self._present
-            self._reach_through(self._named)
-        # Not after a failure: writes that Orbax has abandoned would land in whatever is opened next.
-        os.close(descriptor)
+        """Within it, the directory may be renamed."""
+        with ExitStack() as stack:
+            stack.callback(self._locate)
+            stack.enter_context(self._backend.followed())
+            self._locate()
+            try:
+                yield
+            except (InputError, RunError) as error:
+                error.args = (self.spelled_out(str(error)),)
+                raise
 
     def spelled_out(self, message: str) -> str:
-        """The message with the user's name for the directory, in place of the descriptor's."""
-        return message.replace(str(self._root), str(self.path))
-
-    def require_claim(self) -> None:
-        """Raises RunError if another trainer has taken over. A lock on a disk cannot be taken from its holder."""
+        """The message with the user's name for the directory, in place of the backend's."""
+        return message.replace(str(self._backend.local), str(self.path))
 
     def publish(self) -> None:
         """Makes what has been written last. Call it before a save, so that no checkpoint outlives its metrics."""
-        with self.writing(self.metrics):
-            metrics_file.sync(self.metrics)
+        with self.writing(self.path):
+            self._backend.publish()
 
     def write_settings(self, settings: Flat) -> None:
         """Writes all of config.yaml or nothing."""
         with self.writing(self.config), replacing(self.config) as draft:
             draft.write_bytes(settings_text(settings).encode())
             if self.config.exists() and self.config.read_bytes() != settings_text(read_settings(self.config)).encode():
-                edited = _unused(self._root / "config.edited", ".yaml")
+                edited = _unused(self.config.with_name("config.edited"), ".yaml")
                 shutil.copyfile(self.config, edited)
                 warn(f"config.yaml was edited by hand. As it is written anew, that text is kept in {edited.name}.")
 
@@ -256,7 +235,7 @@ class RunDirectory:
         """Has `save` write the tokenizer's folder, unless checkpoints already rely on the one that is there."""
         if self.steps() and self.tokenizer.is_dir():
             return
-        draft = self._root / ".tokenizer.draft"
+        draft = self.tokenizer.with_name(".tokenizer.draft")
         with self.writing(self.tokenizer):
             save(draft)
             names = os.listdir(draft)
@@ -269,10 +248,10 @@ class RunDirectory:
 
     def make_way(self, path: AnyPath, why: str) -> None:
         """Renames whatever is at `path` to `path.why`, with a warning."""
-        if isinstance(path, Path) and os.path.lexists(path):
-            with self.writing(path):
-                aside = path.rename(_unused(path.with_name(f"{path.name}.{why}")))
-            warn(self.spelled_out(f"{path} is moved aside, to {aside.name}."))
+        with self.writing(path):
+            self.require_claim()
+            if lexists(path) and backend_of(path).move(path, aside := _unused(path.with_name(f"{path.name}.{why}"))):
+                warn(self.spelled_out(f"{path} is moved aside, to {aside.name}."))
 
     @contextmanager
     def writing(self, path: AnyPath) -> Iterator[None]:
@@ -280,13 +259,10 @@ class RunDirectory:
         try:
             yield
         except OSError as error:
-            if self._is_gone():
+            if self._backend.is_gone():
                 raise RunError(f"{self.path} was removed or moved while the run was writing to it.") from None
             fix = "Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
             raise RunError(f"cannot write {path} ({error.strerror}). {fix}, then resume.") from None
-
-    def _is_gone(self) -> bool:
-        return not self._present.is_dir()
 
     @contextmanager
     def _writable(self) -> Iterator[None]:
@@ -298,7 +274,7 @@ class RunDirectory:
             ) from None
 
 
-def _unused(stem: Path, suffix: str = "") -> Path:
+def _unused(stem: SomePath, suffix: str = "") -> SomePath:
     """Returns the first of `stem`, `stem-2`, `stem-3` and so on, with `suffix`, that does not exist."""
-    names = (Path(f"{stem}{'' if n == 1 else f'-{n}'}{suffix}") for n in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
+    names = (stem.with_name(f"{stem.name}{'' if n == 1 else f'-{n}'}{suffix}") for n in itertools.count(1))
+    return next(name for name in names if not lexists(name))

@@ -18,7 +18,6 @@ from jaxhp.base.terminal import muted, say
 from jaxhp.data.sampling.examples import Indexed
 from jaxhp.models.custom import CustomGPT
 from jaxhp.run.setup.own import OwnParts
-from jaxhp.run.store.bucket_run import open_run
 from jaxhp.run.store.metrics_file import Line
 from jaxhp.run.store.run_directory import RunDirectory
 
@@ -111,7 +110,7 @@ def replay_settings(
     config = build(settings)
     start_runtime(config.distributed, config.platform)
     with cluster.watched(config.distributed.timeout), muted(not cluster.leads()):
-        directory = open_run(run)
+        directory = RunDirectory(run)
         checkpoints, asked, recorded = _find_steps(directory, first, last)
         with cluster.no_timeout():
             from jaxhp.tools.replay.recompute import Recomputer
