@@ -81,14 +81,14 @@ class ConversationEncoding:
         self._inputs, self._reading, self._advance = inputs, reading, advance
         self._template = ChatTemplate(tokenizer, reading.template_date)
         self.dtype = token_dtype(tokenizer)
-        self.documents = self.bytes_read = self._unanswered = self._tokens = 0  # so far
+        self.documents = self._unanswered = self._tokens = 0  # so far
         self._lengths, self._conversations, self._targets, self._ends = (array("q") for _ in range(4))
         self._left_out: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[np.ndarray]:
         for source in self._inputs:
             turns_before, left_out, first = len(self._ends), Counter[str](), None
-            for place, record in _records(source, self._reading, self._count):
+            for place, record in _records(source, self._reading, self._advance):
                 with place.blamed():
                     yield from self._encoded(record, left_out)
                 first = first or (place if left_out else None)
@@ -135,10 +135,6 @@ class ConversationEncoding:
         if (plain := plain_renderings(record, field, self._template)) is not None:
             return plain
         return Sequences(read_conversation(record, field, self._template), self._template)
-
-    def _count(self, read: int) -> None:
-        self.bytes_read += read
-        self._advance(read)
 
 
 def _mostly_left_out(first: Place, left_out: Counter[str], kept: int) -> InputError:

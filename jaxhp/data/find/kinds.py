@@ -11,7 +11,8 @@ from typing import Literal
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.paths import listed, version
 from jaxhp.base.files.remote import AnyPath, is_url
-from jaxhp.data.formats.token_files import has_llmc_header, has_numpy_header, index_of, is_lfs_pointer, is_parquet
+from jaxhp.data.formats import token_files
+from jaxhp.data.formats.token_files import INDEXES, beside, ending_of, index_of
 
 RECORD = "jaxhp-data.json"  # marks a prepared folder
 TOKENS = "tokens.bin"
@@ -24,11 +25,8 @@ PARQUET = (".parquet", ".parq", ".pq", ".pqt")
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth")
 _PACKED = (".zip", ".tar", ".tgz", ".7z", ".arrow", ".pdf", ".docx")
 _PART = re.compile(r"part-(\d+)-of-(\d+)")  # as `jaxhp prepare --part` names a folder
-_DATA_ENDINGS = {  # by the ending of a file that only describes the tokens beside it
-    ".idx": (".bin",),
-    "_idx.npz": ("_ids.npy",),
-    **dict.fromkeys((".ds.index", ".ds.metadata", ".ds.loss"), (".ds",)),
-}
+# By the ending of a file that only describes the tokens beside it.
+_DATA_ENDINGS = {index: data for data, index in INDEXES.items()} | {".ds.metadata": ".ds", ".ds.loss": ".ds"}
 _PREFIXED = (".bin", "_ids.npy", "_ids.npz", ".ds")
 
 
@@ -58,35 +56,25 @@ def parts_beside(folder: AnyPath) -> int:
 
 
 def refuse_pointers(inputs: Iterable[Input]) -> None:
-    if pointer := next((source for source in inputs if is_lfs_pointer(source.path, source.size)), None):
+    if pointer := next((one for one in inputs if token_files.is_lfs_pointer(one.path, one.size)), None):
         raise InputError(f"{pointer.path} is a Git LFS pointer, and not the file itself. Fetch that with git lfs pull.")
 
 
 def is_index(path: AnyPath) -> bool:
-    return path.name.lower().endswith(tuple(_DATA_ENDINGS))
+    return bool(ending_of(path, _DATA_ENDINGS))
 
 
 def data_beside(path: AnyPath) -> AnyPath | None:
     """The token file meant by its index, or by the prefix that Megatron and PaddleNLP take."""
-    ending = next((ending for ending in _DATA_ENDINGS if path.name.lower().endswith(ending)), "")
-    if not ending and path.exists():
-        return None
-    prefix, ends = path.name[: len(path.name) - len(ending)], _DATA_ENDINGS.get(ending, _PREFIXED)
-    choices = (path.parent / (prefix + spelling) for end in ends for spelling in (end, end.upper()))
-    return next((choice for choice in choices if choice.is_file()), None)
-
-
-def stem_of(path: AnyPath) -> str:
-    return os.path.splitext(path.name.lower())[0]
+    if ending := ending_of(path, _DATA_ENDINGS):
+        return beside(path, ending, [_DATA_ENDINGS[ending]])
+    return None if path.exists() else beside(path, "", _PREFIXED)
 
 
 def suffix_of(path: AnyPath) -> str:
     """The last one but for that of a compression."""
-    return os.path.splitext(stem_of(path) if _is_compressed(path) else path.name.lower())[1]
-
-
-def _is_compressed(path: AnyPath) -> bool:
-    return path.name.lower().endswith(_COMPRESSED)
+    name, compression = path.name.lower(), ending_of(path, _COMPRESSED)
+    return os.path.splitext(name.removesuffix(compression))[1]
 
 
 def is_tokens(path: AnyPath) -> bool:
@@ -114,13 +102,13 @@ def _kind(path: AnyPath, size: int) -> Kind:
     if suffix in _PACKED:
         raise InputError(f"{path}: {suffix} files are not read. Convert it to text, JSON Lines or Parquet.")
     is_plainly_named = is_url(path) and suffix in (*JSON_LINES, ".txt", *PARQUET)  # saves a request
-    if not is_tokens(path) and not is_plainly_named and is_parquet(path, size):
+    if not is_tokens(path) and not is_plainly_named and token_files.is_parquet(path, size):
         return "parquet"
     if not is_tokens(path) and suffix not in PARQUET:
         return "jsonl" if suffix in JSON_LINES else "text"
-    if _is_compressed(path):
+    if compression := ending_of(path, _COMPRESSED):
         what = "Parquet" if suffix in PARQUET else "token"
-        tool = " with gunzip" if path.name.lower().endswith(".gz") else ""
+        tool = " with gunzip" if compression == ".gz" else ""
         raise InputError(f"{path} is a compressed {what} file, which cannot be read at random. Unpack it{tool}.")
     if is_index(path):
         raise InputError(f"{path} is an index, but its token file is not beside it. Copy both.")
@@ -129,17 +117,15 @@ def _kind(path: AnyPath, size: int) -> Kind:
 
 def _token_kind(path: AnyPath, suffix: str) -> Kind:
     if suffix == ".ds":
-        return "datatrove" if index_of(path, ".ds", ".ds.index") else "bare"
-    if (
-        suffix == ".npy" and not index_of(path, "_ids.npy", "_idx.npz") and not has_numpy_header(path)
-    ):  # as Dolma writes them
+        return "datatrove" if index_of(path) else "bare"
+    if suffix == ".npy" and not index_of(path) and not token_files.has_numpy_header(path):  # as Dolma writes them
         return "bare"
     if suffix != ".bin":
         return "numpy"
     if path.name == TOKENS and path.with_name(RECORD).exists():
         return "prepared"
-    if index_of(path, ".bin", ".idx"):
+    if index_of(path):
         return "megatron"
     if path.name == TOKENS and parts_beside(path.parent):
         raise InputError(f"{path.parent} lacks its {RECORD}. Copy all of the part.")
-    return "llm.c" if has_llmc_header(path) else "bare"
+    return "llm.c" if token_files.has_llmc_header(path) else "bare"

@@ -17,6 +17,7 @@ from jaxhp.base.terminal import warn
 from jaxhp.data.chat.conversations import Index
 from jaxhp.data.find.inputs import Use, and_more, find_inputs
 from jaxhp.data.find.kinds import Input, parts_beside, refuse_pointers
+from jaxhp.data.find.splits import shared_depth
 from jaxhp.data.formats import token_files as formats
 from jaxhp.data.formats.disk import Array, edges
 from jaxhp.data.formats.expansion import refuse_past_memory
@@ -117,9 +118,7 @@ def _as_begun(today: "_Opener", vocab: int, trained_on: str | None) -> Corpus | 
 def _short_names(paths: Sequence[str]) -> list[str]:
     """Without the folder that all are in."""
     parts = [path.rstrip("/").split("/") for path in paths]
-    shared = 0
-    while all(len(own) > shared + 1 and own[shared] == parts[0][shared] for own in parts):
-        shared += 1
+    shared = shared_depth(parts)
     return ["/".join(own[shared:]) for own in parts]
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jaxhp.base.files.remote import AnyPath
 from jaxhp.data.find.kinds import JSON_LINES, PARQUET, suffix_of
@@ -27,7 +27,7 @@ def side_files(paths: Sequence[AnyPath]) -> list[AnyPath]:
     kinds = (*_TOOLS, "", ".md") if has_parquet else _TOOLS if has_lines else ()
     uncarded = [path for path in others if not _CARD.fullmatch(path.name.lower())]
     # Among texts, a README deep in the folders is one more text.
-    top = _shared_depth(uncarded)
+    top = shared_depth(path.parts for path in uncarded)
     deep = [] if kinds else [path for path in others if len(path.parts) > top + 1]
     data = {path for path in (*uncarded, *deep) if suffix_of(path) not in kinds}
     return [path for path in paths if path not in data] if data else []
@@ -38,7 +38,7 @@ def named_splits(paths: Sequence[AnyPath]) -> tuple[list[AnyPath], list[AnyPath]
 
     A word such as `test` counts beside a name with `train`, or as the whole of a name at the top.
     """
-    top = _shared_depth(paths)
+    top = shared_depth(path.parts for path in paths)
     names = {path: tuple(part.lower() for part in path.parts[top:]) for path in paths}
     beside_training = {own[:n] for own in names.values() for n, name in enumerate(own) if _TRAINING.search(name)}
 
@@ -60,6 +60,6 @@ def released_side_files(paths: Sequence[AnyPath]) -> list[AnyPath]:
     return [path for path in paths if has_parquet and (path.name in records or suffix_of(path) in suffixes)]
 
 
-def _shared_depth(paths: Sequence[AnyPath]) -> int:
-    """How many folders they all are in."""
-    return len(os.path.commonprefix([list(path.parts[:-1]) for path in paths]))  # noqa: RUF071
+def shared_depth(paths: Iterable[Sequence[str]]) -> int:
+    """How many folders they all are in, from the parts of each."""
+    return len(os.path.commonprefix([list(parts[:-1]) for parts in paths]))  # noqa: RUF071

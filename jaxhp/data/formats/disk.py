@@ -3,11 +3,12 @@
 Reads use `pread` and not a mapping, in which a cut file is SIGBUS and a slow disk holds Python's interpreter lock.
 """
 
+import functools
 import os
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -76,17 +77,9 @@ class DiskArray:
                     return [np.frombuffer(piece, self.dtype) for piece in pieces]
                 self._renew_stamp(descriptor)
 
-    def blocks(self) -> Iterator[np.ndarray]:
-        """Yields all the items, in bounded memory."""
-        for block in self._blocks():
-            yield from self.read([block])
-
     def remember_content(self) -> None:
         """Reads it whole, so that a later `touch` can be told from a change."""
-        checksum = 0
-        for block in self.blocks():
-            checksum = zlib.crc32(block.data, checksum)
-        self._checksum = checksum
+        self._checksum = _checksum(block.data for block in blocks(self))
 
     def _renew_stamp(self, descriptor: int) -> None:
         """Accepts the file's new stamp if its content is surely the same, and raises InputError otherwise."""
@@ -97,16 +90,10 @@ class DiskArray:
             if self._checksum is None:
                 same = new.content == old.content and new.attributes != old.attributes
             else:
-                checksum = 0
-                for start, stop in self._blocks():
-                    checksum = zlib.crc32(self._pread(descriptor, start, stop), checksum)
-                same = checksum == self._checksum
+                same = self._checksum == _checksum(self._pread(descriptor, *block) for block in _blocks(self))
             if not same:
                 raise self._changed()
             self._stamp = new
-
-    def _blocks(self) -> list[Range]:
-        return [(start, min(start + _BLOCK, self._count)) for start in range(0, self._count, _BLOCK)]
 
     def _pread(self, descriptor: int, start: int, stop: int) -> bytes:
         data, size, offset = b"", (stop - start) * self.dtype.itemsize, self._offset + start * self.dtype.itemsize
@@ -135,12 +122,24 @@ class DiskArray:
 Array = np.ndarray | DiskArray
 
 
+def read(array: Array, ranges: Sequence[Range]) -> list[np.ndarray]:
+    """The items in each range of an array, in memory or on disk."""
+    return array.read(ranges) if isinstance(array, DiskArray) else [array[start:stop] for start, stop in ranges]
+
+
 def blocks(array: Array) -> Iterator[np.ndarray]:
-    """Yields all the items of an array, in memory or on disk."""
-    return array.blocks() if isinstance(array, DiskArray) else iter([array])
+    """Yields all its items, in bounded memory."""
+    return (read(array, [block])[0] for block in _blocks(array))
 
 
 def edges(array: Array, count: int) -> list[np.ndarray]:
     """Its first and its last `count` items."""
-    ranges = [(0, min(count, len(array))), (max(len(array) - count, 0), len(array))]
-    return array.read(ranges) if isinstance(array, DiskArray) else [array[start:stop] for start, stop in ranges]
+    return read(array, [(0, min(count, len(array))), (max(len(array) - count, 0), len(array))])
+
+
+def _blocks(array: Array) -> list[Range]:
+    return [(start, min(start + _BLOCK, len(array))) for start in range(0, len(array), _BLOCK)]
+
+
+def _checksum(parts: Iterable[bytes | memoryview]) -> int:
+    return functools.reduce(lambda checksum, part: zlib.crc32(part, checksum), parts, 0)

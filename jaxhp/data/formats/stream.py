@@ -12,7 +12,7 @@ import numpy as np
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.remote import AnyPath
 from jaxhp.data.find.inputs import and_more
-from jaxhp.data.formats.disk import Array, DiskArray, Range
+from jaxhp.data.formats.disk import Array, DiskArray, Range, read
 
 _WHOLE = 2**26  # tokens; reading more than this before step 1 would be felt
 _PIECES, _PIECE = 256, 2**14
@@ -22,11 +22,6 @@ _PIECES, _PIECE = 256, 2**14
 class TokenFile:
     path: AnyPath  # for messages
     tokens: Array
-
-    def read(self, ranges: Sequence[Range]) -> list[np.ndarray]:
-        if isinstance(self.tokens, DiskArray):
-            return self.tokens.read(ranges)
-        return [self.tokens[start:stop] for start, stop in ranges]
 
 
 class TokenStream:
@@ -47,7 +42,7 @@ class TokenStream:
         pieces = []
         for number, (offset, end) in self._parts(start, stop):
             file = self.files[number]
-            [piece] = file.read([(offset, end)])
+            [piece] = read(file.tokens, [(offset, end)])
             if piece.min() < 0 or piece.max() >= vocab:
                 place = int(np.argmax((piece < 0) | (piece >= vocab)))
                 raise InputError(
@@ -63,7 +58,7 @@ class TokenStream:
         wanted: defaultdict[int, list[Range]] = defaultdict(list)
         for number, within in itertools.chain.from_iterable(parts):
             wanted[number].append(within)
-        pieces = {number: iter(self.files[number].read(within)) for number, within in wanted.items()}
+        pieces = {number: iter(read(self.files[number].tokens, within)) for number, within in wanted.items()}
         return [_joined([next(pieces[number]) for number, _ in row]) for row in parts]
 
     def sampled(self) -> list[Range]:

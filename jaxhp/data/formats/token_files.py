@@ -4,7 +4,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -16,6 +16,7 @@ from jaxhp.base.files.remote import AnyPath, SomePath
 from jaxhp.data.formats.disk import Array, DiskArray, blocks
 from jaxhp.data.formats.expansion import refuse_bomb
 
+INDEXES = {".bin": ".idx", "_ids.npy": "_idx.npz", ".ds": ".ds.index"}  # the ending of each, by its token file's
 _LLMC = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic: version, dtype
 _LLMC_HEADER = 1024
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype, sequences, document bounds
@@ -35,11 +36,20 @@ def on_disk(path: Path, dtype: np.dtype, count: int, offset: int = 0, last: bool
     return DiskArray(path, dtype, count, offset)
 
 
-def index_of(path: SomePath, ending: str, index_ending: str) -> SomePath | None:
-    if not path.name.lower().endswith(ending):
-        return None
-    choices = (path.with_name(path.name[: -len(ending)] + end) for end in (index_ending, index_ending.upper()))
+def ending_of(path: AnyPath, endings: Iterable[str]) -> str:
+    """The first that its name has, in either case. Empty if it has none."""
+    return next((ending for ending in endings if path.name.lower().endswith(ending)), "")
+
+
+def beside(path: SomePath, ending: str, others: Iterable[str]) -> SomePath | None:
+    """The first file whose name has one of `others`, in either case, in place of that ending."""
+    prefix = path.name[: len(path.name) - len(ending)]
+    choices = (path.parent / (prefix + spelling) for other in others for spelling in (other, other.upper()))
     return next((choice for choice in choices if choice.is_file()), None)
+
+
+def index_of(path: SomePath) -> SomePath | None:
+    return beside(path, ending, [INDEXES[ending]]) if (ending := ending_of(path, INDEXES)) else None
 
 
 def read_bare(path: Path, dtype_name: str) -> DiskArray:
@@ -55,7 +65,7 @@ def read_bare(path: Path, dtype_name: str) -> DiskArray:
 
 def read_datatrove(path: Path) -> DiskArray:
     """Its index holds where each document ends, so the last entry tells how wide a token is."""
-    index = index_of(path, ".ds", ".ds.index")
+    index = index_of(path)
     assert index
     size, listed = path.stat().st_size, index.stat().st_size
     count = int.from_bytes(_head(index, 8, max(listed - 8, 0)), "little")
@@ -94,7 +104,7 @@ def read_llmc(path: Path) -> DiskArray:
 
 
 def read_megatron(path: Path) -> DiskArray:
-    index = index_of(path, ".bin", ".idx")
+    index = index_of(path)
     assert index
     if _head(index, 8) == b"TNTIDX\0\0":
         return _read_lazy(path, index)
@@ -134,7 +144,7 @@ def read_numpy(path: Path) -> Array:
     else:
         with _parsing(path), path.open("rb") as file:
             tokens = on_disk(path, *_array_header(path, file), file.tell())
-        if not (found := index_of(path, "_ids.npy", "_idx.npz")):
+        if not (found := index_of(path)):
             return tokens
         index = found
     count = _total(_member(index, "lens"))

@@ -23,16 +23,15 @@ from jaxhp.base.files.remote import BLOCK, AnyPath
 from jaxhp.base.files.staging import OccupiedError, staged
 from jaxhp.base.terminal import byte_size, say, warn
 from jaxhp.data.find.kinds import Input
-from jaxhp.data.formats.disk import DiskArray
+from jaxhp.data.formats.disk import DiskArray, blocks
 from jaxhp.data.formats.reading import Reading
-from jaxhp.data.formats.token_files import index_of
+from jaxhp.data.formats.token_files import INDEXES, ending_of, index_of
 from jaxhp.data.prepare.prepared import FILES, Prepared, read_prepared
 from jaxhp.data.prepare.preparing import identity, prepare
 from jaxhp.data.tokenizers.tokenizer import Tokenizer
 
 _ENTRY = re.compile(r"[0-9a-f]{32}")
 _FETCHED = re.compile(r"fetched.*")  # the name of a fetched token file, and of its index
-_INDEXES = {".bin": ".idx", "_ids.npy": "_idx.npz", ".ds": ".ds.index"}
 
 Content = TypeVar("Content")
 _in_use: set[Path] = set()  # the entries that this process has opened
@@ -62,7 +61,7 @@ class Cache:
                 with suppress(OSError), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
                     tokens, index = replace(self, root=Path(scratch))._tokenized(inputs, tokenizer, options)
                     assert isinstance(tokens, DiskArray)
-                    return Prepared(tokens if tokens.kept_open else np.concatenate(list(tokens.blocks())), index)
+                    return Prepared(tokens if tokens.kept_open else np.concatenate(list(blocks(tokens))), index)
         raise InputError(f"{problem}. Choose another --data.cache.")
 
     def on_disk(self, source: Input) -> Path:
@@ -149,10 +148,10 @@ def _with_companions(path: AnyPath, is_prepared: bool) -> dict[str, AnyPath]:
     """A token file first, and then those that it is read with, each by the name of its copy."""
     if is_prepared:
         return {path.name: path} | {file.name: file for file in listed(path.parent).iterdir() if file.name in FILES}
-    ending = next((end for end in _INDEXES if path.name.lower().endswith(end)), os.path.splitext(path.name)[1])
+    ending = ending_of(path, INDEXES) or os.path.splitext(path.name)[1]
     files = {f"fetched{ending}": path}
-    if ending in _INDEXES and (index := index_of(path, ending, _INDEXES[ending])):
-        files[f"fetched{_INDEXES[ending]}"] = listed(index)
+    if index := index_of(path):
+        files[f"fetched{INDEXES[ending]}"] = listed(index)
     return files
 
 
@@ -162,10 +161,10 @@ def _fetch(files: dict[str, AnyPath], entry: Path) -> None:
     with staged(entry, first) as draft:
         for name, file in files.items():
             with (draft / name).open("wb") as copy:
-                copy.writelines(_blocks(file))
+                copy.writelines(_download(file))
 
 
-def _blocks(file: AnyPath) -> Iterator[bytes]:
+def _download(file: AnyPath) -> Iterator[bytes]:
     with reading(file), file.open("rb", buffering=0) as content:
         while block := content.read(4 * BLOCK):
             yield block

@@ -69,7 +69,7 @@ class Encoding:
         self.dtype = token_dtype(tokenizer)
         self._start = np.array(start_ids(tokenizer, reading.start_token), self.dtype)
         self._last: np.ndarray | None = None  # the ids that were given last
-        self.documents = self.bytes_read = 0  # so far
+        self.documents = 0  # so far
 
     def __iter__(self) -> Iterator[np.ndarray]:
         # The library spreads a batch over the cores. Two at once keep them busy while this thread reads and writes.
@@ -81,16 +81,12 @@ class Encoding:
                     yield self._joined(*waiting.popleft())
             yield from (self._joined(*one) for one in waiting)
 
-    def _count(self, read: int) -> None:
-        self.bytes_read += read
-        self._advance(read)
-
     def _batches(self) -> Iterator[_Batch]:
         cores = int(os.environ.get(THREADS) or 0) or usable_cores()
         batch: _Batch = []
         size = 0
         for source in self._inputs:
-            for document in documents(source, self._reading, self._count):
+            for document in documents(source, self._reading, self._advance):
                 for number, (text, repeated) in enumerate(pieces(document, self._tokenizer)):
                     batch.append((text, repeated, number == 0))
                     self.documents += number == 0

@@ -141,8 +141,21 @@ def _write(
     inputs: Sequence[Input], tokenizer: Tokenizer, options: Reading, chat: bool, folder: Path, advance: Advance
 ) -> Record:
     """All of a prepared folder but its tokenizer."""
-    encoding = (ConversationEncoding if chat else Encoding)(inputs, tokenizer, options, advance)
-    tokens = _write_tokens(encoding, folder, sum(source.size for source in inputs))
+    total, done, checked = sum(source.size for source in inputs), 0, 0
+
+    def count(read: int) -> None:
+        nonlocal done
+        done += read
+        advance(read)
+
+    encoding = (ConversationEncoding if chat else Encoding)(inputs, tokenizer, options, count)
+    with (folder / TOKENS).open("wb") as file:
+        for ids in encoding:
+            file.write(ids.data)
+            if file.tell() >= checked + _CHECK_ROOM_EVERY:
+                checked = file.tell()
+                _require_room(folder, checked * (total / done - 1))
+        tokens = file.tell() // encoding.dtype.itemsize
     made_by = (tokenizer.vocab, tokenizer.eot, tokenizer.name, tokenizer.identity)
     record = Record(TEXT_FORMAT, tokens, encoding.documents, encoding.dtype.name, *made_by)
     if isinstance(encoding, ConversationEncoding):
@@ -241,19 +254,6 @@ def _join(pieces: Sequence[Path], tokenizer: Tokenizer, options: Reading, folder
             indexes += [index] if index else []
         record = dataclasses.replace(first, tokens=file.tell() // dtype.itemsize, documents=documents)
     return _describe(folder, record, Index.joined(indexes) if indexes else None)
-
-
-def _write_tokens(encoding: Encoding | ConversationEncoding, folder: Path, input_bytes: int) -> int:
-    """Returns their number."""
-    tokens = checked = 0
-    with (folder / TOKENS).open("wb") as file:
-        for ids in encoding:
-            file.write(ids.data)
-            tokens += len(ids)
-            if file.tell() >= checked + _CHECK_ROOM_EVERY:
-                checked = file.tell()
-                _require_room(folder, checked * (input_bytes / encoding.bytes_read - 1))
-    return tokens
 
 
 def _require_room(folder: Path, estimate: float) -> None:

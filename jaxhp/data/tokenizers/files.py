@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.hub import find_file, read_optional
-from jaxhp.data.tokenizers.spec import END_OF_TEXT, Spec
+from jaxhp.data.tokenizers.spec import END_OF_TEXT, FLAGS, Spec, vocabulary
 
 ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _TEMPLATES = "additional_chat_templates"
-_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -191,9 +190,7 @@ def _special_tokens(config: Spec) -> Iterator[Any]:
 def _with_added(spec: Spec, added: list[Spec], special: list[Any]) -> Spec:
     """`added` replace any of the same text, and `special` join only if they are missing. A new one gets the next id."""
     tokens = {token["content"]: token for token in spec.get("added_tokens") or []}
-    known = spec["model"]["vocab"]
-    if isinstance(known, list):  # Unigram: pairs of token and score
-        known = {text: number for number, (text, _) in enumerate(known)}
+    known = vocabulary({"model": spec["model"]})
     next_id = max([len(known), *(token["id"] + 1 for token in tokens.values())])
 
     def add(token: Spec) -> None:
@@ -201,7 +198,7 @@ def _with_added(spec: Spec, added: list[Spec], special: list[Any]) -> Spec:
         text = token["content"]
         number = tokens[text]["id"] if text in tokens else known.get(text, next_id)
         next_id = max(next_id, number + 1)
-        tokens[text] = {"id": number, "content": text} | {flag: bool(token.get(flag)) for flag in _FLAGS}
+        tokens[text] = {"id": number, "content": text} | {flag: bool(token.get(flag)) for flag in (*FLAGS, "special")}
 
     for token in added:
         add({"normalized": not token.get("special")} | token)

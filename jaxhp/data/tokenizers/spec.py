@@ -8,6 +8,7 @@ from jaxhp.base.files.hub import JsonObject
 Spec = JsonObject
 
 END_OF_TEXT = "<|endoftext|>"
+FLAGS = ("single_word", "lstrip", "rstrip", "normalized")  # of an added token, which may also be `special`
 _TRUE_UNLESS_SAID = ("use_regex", "split")
 
 
@@ -55,10 +56,9 @@ def byte_spec() -> Spec:
     hidden = [byte for byte in range(256) if byte <= 0x20 or 0x7F <= byte <= 0xA0 or byte == 0xAD]
     letters = {chr(0x100 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
     step = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "version": "1.0",
-        "added_tokens": [{"id": 256, "content": END_OF_TEXT, "special": True, **flags}],
+        "added_tokens": [{"id": 256, "content": END_OF_TEXT, "special": True, **dict.fromkeys(FLAGS, False)}],
         **dict.fromkeys(("truncation", "padding", "normalizer", "post_processor")),
         "pre_tokenizer": step,
         "decoder": step,
