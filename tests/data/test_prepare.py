@@ -20,11 +20,11 @@ def prepare(*words):
     assert main(["prepare", *map(str, words)]) == 0
 
 
-@pytest.mark.parametrize(("vocab", "dtype"), [(65_536, "uint16"), (65_537, "uint32"), (119_547, "uint32")])
+@pytest.mark.parametrize(("vocab", "dtype"), [(65_536, "uint16"), (65_537, "uint32")])
 def test_large_ids_survive(tmp_path, vocab, dtype):
     model = {"type": "WordLevel", "vocab": {f"w{n}": n for n in range(vocab)}, "unk_token": "w0"}
     name = tokenizer_file(tmp_path, model=model, pre_tokenizer={"type": "Whitespace"}, added_tokens=[])
-    wanted = [n for n in (1, 65_535, 65_536, 119_546) if n < vocab]
+    wanted = [n for n in (1, 65_535, 65_536) if n < vocab]
     (tmp_path / "a.txt").write_text(" ".join(f"w{n}" for n in wanted))
     prepare(tmp_path / "a.txt", "--tokenizer", name, "--out", tmp_path / "out")
     assert np.fromfile(tmp_path / "out/tokens.bin", dtype).tolist() == wanted

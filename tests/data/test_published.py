@@ -5,6 +5,7 @@ import datetime
 import json
 import lzma
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +23,7 @@ from tests import chats
 from tests.data import files
 from tests.data.files import corpus, ids
 
+RELEASED_RUN = Path(__file__).parents[1] / "released/format-1/run"
 TEXTS = [f"{n}: naïve\r\n\u2028𝄞" * (n % 7) for n in range(700)]  # several of Parquet's batches, with empty ones
 ROWS = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS).encode()
@@ -70,11 +72,12 @@ def test_a_file_that_is_cut_short_is_refused_by_name(tmp_path, name):
         ([{"content": "a", "url": "b"}], r"row 1: there is no field 'text' \(it has 'content', 'url'\)"),
         ([{"text": "a"}] * 300 + [{"text": None}], "row 301: the field 'text' is null"),
         ([{"text": datetime.date(2020, 1, 1)}], "row 1: the field 'text' is .datetime"),
-        ([{"text": "a" * 2**20}] * 300, "unpacks to over 100 times its size"),
+        ([{"text": "a" * 2**14}] * 300, "unpacks to over 100 times its size"),
     ],
     ids=["no column", "null", "date", "bomb"],
 )
-def test_bad_parquet_is_refused_with_its_row(tmp_path, rows, message):
+def test_bad_parquet_is_refused_with_its_row(tmp_path, monkeypatch, rows, message):
+    monkeypatch.setattr(expansion, "_ALLOWANCE", 2**16)
     with pytest.raises(InputError, match=message):
         ids(parquet(tmp_path / "a.parquet", rows, dictionary_pagesize_limit=2**22))
 
@@ -158,7 +161,7 @@ def test_dolmas_headerless_npy_takes_the_given_dtype(tmp_path):
 
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
-    """A folder that stands for `s3://bucket`. The real clients are tested in `storage/test_buckets.py`."""
+    """A folder that stands for `s3://bucket`. The real clients are tested in `tests/run/test_buckets.py`."""
     (folder := tmp_path / "store/bucket").mkdir(parents=True)
     monkeypatch.setattr(remote, "_filesystem", lambda _: DirFileSystem(str(folder.parent), LocalFileSystem()))
     return folder
@@ -190,6 +193,26 @@ def test_a_remote_prepared_folder_brings_its_tokenizer_and_is_fetched_once(bucke
     for _ in range(2):
         assert ids("s3://bucket/prepared", cache=tmp_path / "cache") == ids(text, tokenizer=name)
     assert capsys.readouterr().err.count("fetching") == 1
+
+
+@pytest.mark.parametrize("name", ["", "/*"])
+def test_a_bucket_gives_the_files_of_a_disk_with_no_request_for_each(bucket, monkeypatch, name):
+    shutil.copytree(RELEASED_RUN, bucket / "web/runs/first")
+    for file in "a[1].txt", ".git/b.txt", "texts/__pycache__/c.txt", *(f"texts/{n}/d.txt" for n in range(30)):
+        (bucket / "web" / file).parent.mkdir(parents=True, exist_ok=True)
+        (bucket / "web" / file).write_text("text")
+    expected = [one.path.relative_to(bucket) for one in find_inputs([f"{bucket}/web{name}"], print)]
+    call, requests = remote.RemotePath._call, []
+    monkeypatch.setattr(remote.RemotePath, "_call", lambda *given: requests.append(given) or call(*given))
+    assert [Path(*one.path.parts[1:]) for one in find_inputs([f"s3://bucket/web{name}"], print)] == expected
+    assert len(expected) == 31 and len(requests) <= 4
+
+
+def test_a_remote_file_that_shrinks_while_it_is_read_is_refused(bucket):
+    (bucket / "a.txt").write_text("long enough")
+    with remote.RemotePath("s3://bucket/a.txt").open() as file, pytest.raises(InputError, match="changed while"):
+        (bucket / "a.txt").write_text("short")
+        file.read()
 
 
 def test_a_server_that_fails_is_not_taken_for_a_missing_file(bucket, text, monkeypatch):

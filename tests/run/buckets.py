@@ -28,6 +28,11 @@ ENVIRON = {
 HASTY = """from jaxhp.base.files import remote; from jaxhp.run.store import lease
 lease.BEAT_SECONDS, remote.PATIENCE_SECONDS = {beat}, {patience}
 """
+COMMANDS = """import itertools, sys, jaxhp.cli
+for is_between, words in itertools.groupby(sys.argv[1:], "&&".__eq__):
+    if not is_between and (status := jaxhp.cli.main(list(words))):
+        sys.exit(status)
+"""
 
 
 @dataclass
@@ -76,9 +81,9 @@ class Server:
         ).stdout
 
     def jaxhp(self, *words, beat=1.0, patience=300, prelude="", **options):
-        """Starts a command."""
+        """Starts a command, or several with `&&` between them. Those share a process, which takes seconds to start."""
         code = HASTY.format(beat=beat, patience=patience) + prelude
-        code += "import sys, jaxhp.cli; sys.exit(jaxhp.cli.main(sys.argv[1:]))"
+        code += COMMANDS
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return self.network.start(sys.executable, "-u", "-c", code, *words, **pipes | options)
 

@@ -53,10 +53,11 @@ def test_a_run_in_a_bucket_is_the_run_on_a_disk_and_either_opens_as_the_other(sc
     with serving("gs", tmp_path) if scheme == "gs" else contextlib.nullcontext(minio) as server:
         server.files(f"fs.put('{text}', 'bucket/data/a.txt'); fs.put('{on_disk}', 'bucket/uploaded', recursive=True)")
         words = runs.arguments(server.url("run"), server.url("data/*.txt"), SAVING)
-        ended(server.jaxhp(*words, "--stop-after", 7))
-        assert "resumed after step 7" in ended(server.jaxhp("train", "--out", server.url("run"), "--tensorboard"))
+        resuming = ["train", "--out", server.url("run"), "--tensorboard"]
+        evaluating = ["eval", server.url("uploaded"), "--data", text, "--json"]
+        said = ended(server.jaxhp(*words, "--stop-after", 7, "&&", *resuming, "&&", *evaluating))
         copy = download(server, "run", tmp_path / "copy")
-        said = ended(server.jaxhp("eval", server.url("uploaded"), "--data", text, "--json"))
+    assert "resumed after step 7" in said
     assert steps_in(copy) == ["12", "8"]
     assert runs.timeless(runs.metrics(copy)) == runs.timeless(runs.metrics(on_disk))
     runs.assert_same_checkpoint(copy / "checkpoints/12", on_disk / "checkpoints/12")  # as Orbax alone reads them
@@ -65,13 +66,22 @@ def test_a_run_in_a_bucket_is_the_run_on_a_disk_and_either_opens_as_the_other(sc
     assert len(runs.train(copy, text, "--steps 13")) == 13
 
 
-def test_damage_is_moved_aside_and_an_unfinished_save_is_no_checkpoint(minio, on_disk, text, tmp_path):
+def test_damage_is_moved_aside_and_only_what_was_committed_is_a_checkpoint(minio, on_disk, text, tmp_path):
+    """8 is whole but kept its mark, 12 is damaged, 16 is unfinished, and of 20 only the folders are left.
+
+    S3's markers of folders stand in for a hierarchical namespace.
+    """
     minio.files(f"""fs.put('{on_disk}', 'bucket/damaged', recursive=True)
 for path in fs.find('bucket/damaged/checkpoints/12/mu'):  # one file alone may hold nothing that is still read
     if '/d/' in path: fs.pipe(path, fs.cat(path)[:-100])
-fs.pipe('bucket/damaged/checkpoints/16/_UNFINISHED', b''); fs.pipe('bucket/damaged/checkpoints/16/params/x', b'')""")
+fs.pipe('bucket/damaged/checkpoints/16/_UNFINISHED', b''); fs.pipe('bucket/damaged/checkpoints/16/params/x', b'')
+fs.pipe('bucket/damaged/checkpoints/8/_UNFINISHED', b'')
+for name in 'params/', 'manifest/':
+    fs.call_s3('put_object', Bucket='bucket', Key='damaged/checkpoints/20/' + name)
+assert len(fs.ls('bucket/damaged/checkpoints/20')) == 2""")
     said = ended(minio.jaxhp("train", "--out", minio.url("damaged")))
-    assert "checkpoints/12 is damaged" in said and "resumed after step 8" in said
+    assert "checkpoints/12 is damaged" in said and said.count("is damaged") == 1 and "resumed after step 8" in said
+    assert "/20" not in minio.files("print(fs.ls('bucket/damaged/checkpoints'))")
     copy = download(minio, "damaged", tmp_path / "copy")
     assert steps_in(copy) == ["12", "12.damaged", "8"]
     runs.assert_same_checkpoint(copy / "checkpoints/12", on_disk / "checkpoints/12")
@@ -104,25 +114,25 @@ arrays.write_shards = pause
 
 def test_an_outage_loses_no_checkpoint_and_marks_none_as_damaged(minio, text, tmp_path):
     """A short one is waited out. A long one stops the run, and a start during it changes nothing."""
-    settings = f"{SAVING} --steps 160 --eval.every 20"
+    settings = f"{SAVING} --steps 64 --eval.every 8"
     words = runs.arguments(minio.url("outage"), text, settings)
-    run = minio.jaxhp(*words, "--stop-after", 60)
-    wait_for(run, "step 20: validation")
+    run = minio.jaxhp(*words, "--stop-after", 32)
+    wait_for(run, "step 8: validation")
     minio.stop()
     time.sleep(8)
     minio.start()
-    assert "Stopped and saved at step 60" in ended(run)
+    assert "Stopped and saved at step 32" in ended(run)
 
     run = minio.jaxhp(*words, patience=0)
-    wait_for(run, "step 80: validation")
+    wait_for(run, "step 40: validation")
     minio.stop()
     said = ended(run, 1) + ended(minio.jaxhp(*words), 1)
     minio.start()
     said += ended(minio.jaxhp(*words))
     assert "resumed after step" in said and "damaged" not in said and "Traceback" not in said
     copy, expected = download(minio, "outage", tmp_path / "copy"), runs.train(tmp_path / "calm", text, settings)
-    assert steps_in(copy) == ["156", "160"] and runs.timeless(runs.metrics(copy)) == runs.timeless(expected)
-    runs.assert_same_checkpoint(copy / "checkpoints/160", tmp_path / "calm/checkpoints/160")
+    assert steps_in(copy) == ["60", "64"] and runs.timeless(runs.metrics(copy)) == runs.timeless(expected)
+    runs.assert_same_checkpoint(copy / "checkpoints/64", tmp_path / "calm/checkpoints/64")
 
 
 def test_two_processes_with_no_shared_folder_are_killed_and_end_as_an_undisturbed_run(minio, text, tmp_path):
@@ -165,9 +175,9 @@ def test_two_processes_with_no_shared_folder_are_killed_and_end_as_an_undisturbe
 def test_a_lora_run_in_a_bucket_is_forked_and_exported_from_there(minio, tmp_path):
     base, data = chats.write_model(tmp_path / "base", dtype="bfloat16"), chats.sums(tmp_path / "sums.jsonl")
     words = f"--init {base} --data.train {data} --lora.rank 2 --model.context 32 --batch.size 2 --mesh 1x1x1 --steps 2"
-    ended(minio.jaxhp("train", *words.split(), "--out", minio.url("lora")))
-    ended(minio.jaxhp("train", "--fork", minio.url("lora"), "--out", minio.url("fork")))
-    ended(minio.jaxhp("export", minio.url("fork/checkpoints/2"), "--out", tmp_path / "found"))
+    forking = ["train", "--fork", minio.url("lora"), "--out", minio.url("fork")]
+    exporting = ["export", minio.url("fork/checkpoints/2"), "--out", tmp_path / "found"]
+    ended(minio.jaxhp("train", *words.split(), "--out", minio.url("lora"), "&&", *forking, "&&", *exporting))
     copy = download(minio, "fork", tmp_path / "copy")
     assert json.loads((copy / "parent.json").read_text())["checkpoint"] == minio.url("lora/checkpoints/2")
     expected = jaxhp.load(copy).export(tmp_path / "expected")
@@ -186,18 +196,6 @@ def test_a_role_that_may_not_delete_is_refused_before_step_1_through_either_clie
         assert f"{client} cannot write, read and delete" in said and "step 1" not in said
     removing = "from jaxhp.base.files.remote import RemotePath as P; P('s3://bucket/kept').remove_files(but=None)\n"
     assert "PermissionError" in ended(minio.jaxhp("--version", prelude=signed_in("keeper") + removing), 1)
-
-
-def test_the_folders_of_a_removed_checkpoint_are_none_and_a_whole_one_that_kept_its_mark_is_one(minio, on_disk):
-    """S3's markers of folders stand in for a hierarchical namespace."""
-    minio.files(f"""fs.put('{on_disk}', 'bucket/folders', recursive=True)
-fs.pipe('bucket/folders/checkpoints/12/_UNFINISHED', b'')
-for name in 'params/', 'manifest/':
-    fs.call_s3('put_object', Bucket='bucket', Key='folders/checkpoints/16/' + name)
-assert len(fs.ls('bucket/folders/checkpoints/16')) == 2""")
-    said = ended(minio.jaxhp("train", "--out", minio.url("folders"), "--steps", 13))
-    assert "resumed after step 12" in said and "damaged" not in said
-    assert "/16" not in minio.files("print(fs.ls('bucket/folders/checkpoints'))")
 
 
 def test_a_login_in_a_data_url_is_used_and_is_in_no_file_or_message(minio, text, tmp_path):

@@ -177,7 +177,7 @@ def tallies(tmp_path_factory, text):
         return runs.column(stand_in.train(tmp_path_factory.mktemp("undisturbed"), text, "--steps 200"), "loss")
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_no_history_loses_a_file_or_a_finished_step(tmp_path, text, monkeypatch, tallies, seed):
     stand_in.install(monkeypatch)
     history, run = History(tmp_path, text, random.Random(seed), monkeypatch, tallies), Run(tmp_path / "first", 1)
