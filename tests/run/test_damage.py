@@ -135,6 +135,7 @@ def test_orbax_reads_a_checkpoint_whole_or_by_tree_and_onto_any_devices(intact):
     like = {name: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=device) for name, a in expected.items()}
     with ocp.StandardCheckpointer() as reader:
         placed = reader.restore(checkpoint / "params", like)
+        np.testing.assert_equal(reader.restore(str(checkpoint / "params")), expected)
     assert {array.sharding for array in placed.values()} == {device}
     np.testing.assert_equal(jax.device_get(placed), expected)
 
