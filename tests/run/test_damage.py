@@ -124,6 +124,23 @@ def test_a_checkpoint_that_is_out_of_reach_is_not_taken_for_damaged(run, refusal
         assert RunDirectory(run).steps() == [6, 12]
 
 
+def test_no_flip_in_the_records_of_a_tree_is_taken_for_a_fault_of_the_storage(run):
+    """That would keep the run from going back to the checkpoint before."""
+    tree, rng, caught = run / "checkpoints/12/params", random.Random(0), 0
+    name, array = next(iter(runs.saved_arrays(tree.parent).items()))
+    like = {name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=jax.device_put(0).sharding)}
+    for path in 50 * [tree / "manifest.ocdbt", *files(tree / "d")]:
+        content = path.read_bytes()
+        flip(path, rng.randrange(len(content)), rng.randrange(8))
+        try:
+            arrays.read(tree, like)
+        except ValueError as error:
+            assert not arrays.storage_failed(error, tree), error
+            caught += 1
+        path.write_bytes(content)
+    assert caught >= 100
+
+
 def test_orbax_reads_a_checkpoint_whole_or_by_tree_and_onto_any_devices(intact):
     checkpoint = intact / "checkpoints/12"
     expected = runs.saved_arrays(checkpoint)

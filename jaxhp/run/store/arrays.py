@@ -31,7 +31,8 @@ _CHUNK_BYTES = 2**26  # at most, since a reader of any part of a chunk fetches a
 _LONGEST_DELAY = 10  # seconds between two tries of a request
 _DATABASE = {"manifest_kind": "single", "max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8}  # Orbax's
 # TensorStore has only words for what went wrong: a status, and perhaps the system's error.
-_DAMAGE = re.compile(r"NOT_FOUND|DATA_LOSS|FAILED_PRECONDITION|OUT_OF_RANGE|INVALID_ARGUMENT|.* has the shape")
+_INVALID = r"INVALID_ARGUMENT|(?![A-Z_]+:)"  # that status may go unsaid
+_DAMAGE = re.compile(rf"NOT_FOUND|DATA_LOSS|FAILED_PRECONDITION|OUT_OF_RANGE|{_INVALID}")
 _SYSTEM_FAILED = re.compile(r"(OS error |os_error_code=')(?!(2|20|21)\b)\d")  # all but ENOENT, ENOTDIR and EISDIR
 
 
@@ -122,7 +123,7 @@ def read(tree: AnyPath, like: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
 
 def storage_failed(error: Exception, tree: AnyPath) -> bool:
     """Whether reading `tree` raised `error` because of the storage or of pruning, and not for what the files hold."""
-    if not _DAMAGE.match(str(error)) or _SYSTEM_FAILED.search(str(error)):
+    if not isinstance(error, ValueError) or not _DAMAGE.match(str(error)) or _SYSTEM_FAILED.search(str(error)):
         return True
     try:
         # A mount that has dropped, or a token that has expired, gives one of the words for damage.
@@ -144,7 +145,7 @@ def probe(file: RemotePath) -> None:
         _await(store.read(file.name), file)
         _await(store.write(file.name, None), file)
     except ValueError as error:
-        is_refused = re.match("PERMISSION_DENIED|UNAUTHENTICATED|INVALID_ARGUMENT|NOT_FOUND", str(error))
+        is_refused = re.match(f"PERMISSION_DENIED|UNAUTHENTICATED|NOT_FOUND|{_INVALID}", str(error))
         raise OSError(errno.EACCES if is_refused else errno.EIO, cause(error)) from None
 
 
