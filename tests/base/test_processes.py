@@ -17,7 +17,7 @@ from jaxhp.run.store.run_directory import RunDirectory
 from tests import chats, own, runs
 
 EXACT = "--model.heads 4 --model.dropout 0.1 --precision.compute float32"
-ENDLESS = f"{EXACT} --mesh 8x1x1 --steps 1000000 --optimizer.warmup-steps 0 --checkpoint.every 5"
+ENDLESS = f"{EXACT} --model.layers 1 --mesh 8x1x1 --steps 1000000 --optimizer.warmup-steps 0 --checkpoint.every 5"
 TIMEOUT = 20  # a healthy run must get by on it, on a busy machine
 
 

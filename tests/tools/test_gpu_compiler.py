@@ -20,6 +20,7 @@ pytestmark = [
 
 MODEL = "--model.layers 4 --model.width 1024 --model.heads 8 --model.context 1024 --model.vocab 8001"
 BATCH = "--batch.micro 16 --batch.accumulation 4 --precision.compute bfloat16"
+HALF = "--model.layers 2 --model.vocab 4001"  # the same shares of memory, and half as much to compile
 LLAMA = "--model.family llama --model.kv-heads 2"
 ARITHMETIC = set("add subtract multiply divide reduce exponential log rsqrt sqrt sine cosine tanh power".split())  # noqa: SIM905
 
@@ -65,7 +66,7 @@ def test_recompute_saves_memory_though_the_layers_are_unrolled(compiled):
 
 
 def test_the_memory_is_as_estimated_with_blockwise_attention(compiled):
-    found, _ = compiled("--model.dropout 0.1")
+    found, _ = compiled(f"{HALF} --model.dropout 0.1")
     assert found["attention"] == "blockwise"
     assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.15)
 
@@ -120,7 +121,7 @@ def test_exact_moves_little_more_than_the_default_with_cudnn_and_with_its_fallba
 
 
 def test_packed_attention_in_several_calls_compiles_beside_its_fallback(compiled):
-    shape = "--model.family llama --model.width 4096 --model.heads 32 --model.kv-heads 8"
+    shape = f"{HALF} --model.family llama --model.width 4096 --model.heads 32 --model.kv-heads 8"
     found, _ = compiled(f"{shape} --model.context 4096 --batch.micro 8 --data.separate-documents")
     assert found["attention"] == "cudnn" and found["memory_bytes"]["workspace"] == 2 * 2**30
     assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.15)
@@ -139,7 +140,7 @@ def test_other_gpus_keep_cudnn_beside_the_other_dropouts(compiled, target):
 
 
 def test_twice_the_context_axis_nearly_halves_the_activations_of_32k_tokens_and_keeps_cudnn(compiled):
-    long = f"{LLAMA} --model.context 32768 --batch.micro 1 --optimizer.kind muon"
+    long = f"{HALF} {LLAMA} --model.context 32768 --batch.micro 1 --optimizer.kind muon"
     plans = [compiled(f"{long} --mesh context={size}")[0] for size in (2, 4)]
     assert all(found["attention"] == "cudnn" and found["moved_bytes"]["attention"] > 0 for found in plans)
     assert all(one["memory_bytes"]["total"] == pytest.approx(one["compiled_peak_bytes"], rel=0.15) for one in plans)
