@@ -40,10 +40,10 @@ def cases(options, wanted=(), allowed=lambda **case: True, seed=0):
     return chosen
 
 
-def first_quick(cases, count):
-    """As pytest's parameters. All but the first `count` are slow."""
+def first_quick(cases, count, also=()):
+    """As pytest's parameters. The first `count` have the marks in `also`, and the others are slow."""
     names = (" ".join(f"{option}={value}" for option, value in case.items()) for case in cases)
     return [
-        pytest.param(case, id=name, marks=[pytest.mark.slow] * (n >= count))
+        pytest.param(case, id=name, marks=also if n < count else pytest.mark.slow)
         for n, (case, name) in enumerate(zip(cases, names, strict=True))
     ]

@@ -29,8 +29,7 @@ OPTIONS = {"name": list(MESHES), "mesh": [0, 1, 2], "micro": [1, 2]}  # a mesh g
 CASES = drawn.cases(OPTIONS, drawn.pairs(OPTIONS, *OPTIONS))
 
 
-@pytest.mark.every_jax
-@pytest.mark.parametrize("case", drawn.first_quick(CASES, 1))
+@pytest.mark.parametrize("case", drawn.first_quick(CASES, 1, also=pytest.mark.every_jax))
 def test_with_dropout_the_gradients_equal_one_devices(case):
     name = case["name"]
     parts, settings = own.example(name, dropout=0.1)

@@ -81,7 +81,6 @@ def assert_same_run(found, expected):
         np.testing.assert_allclose(runs.column(found, key), runs.column(expected, key), rtol=1e-5)
 
 
-@pytest.mark.every_jax
 @pytest.mark.slow
 def test_two_processes_give_the_run_of_one_and_hand_checkpoints_both_ways(tmp_path, text):
     settings = f"{EXACT} --eval.every 3"

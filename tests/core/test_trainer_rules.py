@@ -16,8 +16,6 @@ from jaxhp.layers.norms import LayerNorm
 from jaxhp.run.setup.program import GPTTask
 from tests import runs, tiny, traced
 
-pytestmark = pytest.mark.every_jax
-
 HIDDEN = 40  # the MLP's width on a device of 2x2x2, and no other dimension's
 
 
@@ -26,6 +24,7 @@ def operands(of, **settings):
     return traced.operands(program.gradients, program.abstract_state(), program.abstract_batch(), of=of)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize(
     ("settings", "in_mlp"),
     [
@@ -43,11 +42,13 @@ def test_products_are_half_precision_except_in_kept_layers(settings, in_mlp):
     assert found == {True: in_mlp, False: {"float16"}}
 
 
+@pytest.mark.every_jax
 def test_the_gradient_psum_is_float32():
     sums = [types for types in operands(("psum", "psum_invariant")) if HIDDEN in types[0].shape]
     assert sums and all(traced.dtypes(types) == {"float32"} for types in sums)
 
 
+@pytest.mark.every_jax
 def test_a_rule_for_one_block_applies_to_that_block_under_a_pipeline():
     """Block 0 shares its code with block 1 on the next stage. Only its weights would overflow float16."""
     two = {"model__layers": 2}
@@ -77,6 +78,7 @@ def test_norm_weights_move_as_far_in_bfloat16_as_in_float32():
     assert moved("bfloat16") == pytest.approx(moved("float32"), rel=0.02)
 
 
+@pytest.mark.every_jax
 def test_a_norm_takes_float16_activations_near_300():
     x = (300 + np.random.default_rng(0).standard_normal((1, 4, 64))).astype(np.float16)
     norm = bind(LayerNorm(64, 1e-5), {"scale": jnp.ones(64), "bias": jnp.zeros(64)})
@@ -85,6 +87,7 @@ def test_a_norm_takes_float16_activations_near_300():
     np.testing.assert_allclose(norm(jnp.asarray(x)), expected, atol=1e-4)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("stored", ["float32", "bfloat16"])
 def test_the_loss_takes_large_logits_and_its_softmax_is_float32(stored):
     rng = np.random.default_rng(0)
@@ -101,6 +104,7 @@ def test_the_loss_takes_large_logits_and_its_softmax_is_float32(stored):
     np.testing.assert_allclose(jax.vmap(loss)(jnp.eye(9)), expected, rtol=1e-5, atol=1e-3)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize(("rules", "dtype"), [({}, "float16"), ({"precision__keep_fp32": "Logits"}, "float32")])
 def test_logits_are_half_precision_unless_a_rule_keeps_them(rules, dtype):
     program = tiny.program(precision__compute="float16", **rules)
@@ -121,6 +125,7 @@ def test_kept_logits_far_from_zero_give_one_devices_float32_gradients_on_a_mesh(
     tiny.assert_same_gradients(gradients, expected, leaf_tolerance=0.03, global_tolerance=2e-3)
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_product_that_returns_half_precision_sums_in_float32(dtype):
     ones = jnp.ones((8, 8192), dtype)  # a running sum in either dtype stops growing long before 8,192

@@ -10,8 +10,6 @@ import pytest
 
 from tests import tiny
 
-pytestmark = pytest.mark.every_jax
-
 
 @pytest.mark.parametrize(
     ("mesh", "settings"),
@@ -31,6 +29,7 @@ def test_loss_and_every_gradient_match_one_device(mesh, settings):
     tiny.assert_matches_one_device(mesh, **settings)
 
 
+@pytest.mark.every_jax
 @pytest.mark.slow
 def test_they_match_with_the_machine_code_that_users_get():
     """`conftest.py` switches its optimization off for the other tests, and XLA reads its flags once in a process."""
@@ -42,6 +41,7 @@ def test_they_match_with_the_machine_code_that_users_get():
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.every_jax
 @pytest.mark.parametrize(("mesh", "settings"), [("2x2x2", {}), ("8x1x1", {"batch__micro": 1})], ids=str)
 def test_evaluation_matches_one_device(mesh, settings):
     results = [
@@ -63,7 +63,7 @@ def test_a_batch_whose_targets_weigh_nothing_has_zero_loss_and_gradient():
 @pytest.mark.parametrize(
     ("mesh", "settings"),
     [
-        ("1x4x2", {"batch__micro": 8, "parallel__recompute": "full"}),
+        pytest.param("1x4x2", {"batch__micro": 8, "parallel__recompute": "full"}, marks=pytest.mark.every_jax),
         pytest.param("fsdp=2,pipe=2", {"model__layers": 2}, marks=pytest.mark.slow),
         pytest.param("data=2,fsdp=4", {"parallel__zero": 2}, marks=pytest.mark.slow),
     ],
@@ -78,6 +78,7 @@ def test_a_step_gives_the_same_bits_every_time(mesh, settings):
     assert len({np.asarray(program.gradients(state, batch)[0]["tokens.embedding"]).tobytes() for _ in range(200)}) == 1
 
 
+@pytest.mark.every_jax
 def test_one_key_head_on_a_device_with_one_long_sequence():
     """XLA's CPU compiler in JAX 0.10.2 gets this wrong by default."""
     model = {"model__family": "llama", "model__kv_heads": 2, "model__layers": 2, "model__context": 128}
