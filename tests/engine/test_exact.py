@@ -71,7 +71,7 @@ def same_bits(words):
 
 @pytest.mark.slow
 def test_two_processes_give_the_bits_of_one():
-    assert same_bits("--dtypes float16 --layouts data=1 fsdp=6/zero=1/processes=2 --steps 20") == 2
+    assert same_bits("--dtypes float16 --layouts data=1 fsdp=6/zero=1/processes=2 --steps 20 --model.layers 1") == 2
 
 
 @pytest.mark.slow

@@ -8,9 +8,8 @@ from jaxhp.core.spmd import noise
 from jaxhp.data.sampling.windows import Tokens
 from tests import tiny
 
-pytestmark = pytest.mark.every_jax
 
-
+@pytest.mark.every_jax
 @pytest.mark.parametrize("rate", [0.1, 0.5])
 def test_masks_have_the_rate_and_no_correlation_between_neighbours(rate):
     seeds = noise.fold(7, np.arange(1000))
@@ -25,6 +24,7 @@ def test_masks_have_the_rate_and_no_correlation_between_neighbours(rate):
         assert 0.9 < scores.sum(axis).std() / np.sqrt(1000) < 1.1
 
 
+@pytest.mark.every_jax
 def test_identical_rows_get_masks_that_differ_by_row_head_position_layer_site_and_step(monkeypatch):
     seen, dropout = [], noise.dropout
 
@@ -42,6 +42,7 @@ def test_identical_rows_get_masks_that_differ_by_row_head_position_layer_site_an
     assert len(set(itertools.chain(*seen))) == 2 * 2 * 16 * (1 + 2 * (2 + 4))
 
 
+@pytest.mark.every_jax
 def test_initial_weights_have_gpt2s_statistics_on_every_mesh():
     sharded, whole = (
         tiny.logical(program, program.first_state().params) for program in (tiny.program("1x2x4"), tiny.program())
