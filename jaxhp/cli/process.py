@@ -14,6 +14,7 @@ from platform import libc_ver
 from jaxhp.base.config.chips import USABLE
 from jaxhp.base.files.caches import cache_root
 from jaxhp.base.runtime.owner import before_start
+from jaxhp.run.store.orbax_noise import silence_abandoned_work
 
 COMPILED_BYTES = 2**32
 
@@ -47,6 +48,7 @@ def set_up_process(platform: str, host_devices: int, preallocate: bool = True) -
     _claim_gpu_memory(preallocate)
     if expected != "gpu" or cluster.size() == 1:  # see `host.compile_alike`
         _cache_compiled_programs()
+    silence_abandoned_work()
 
 
 def keep_freed_memory(devices: int) -> None:

@@ -39,6 +39,7 @@ COMMAND = """
 import json, os, sys
 from jaxhp.cli import main
 assert main(["train", "--no-such-flag"]) == 2 and "jax" not in sys.modules
+hook = sys.excepthook
 assert main("train --platform cpu --mesh 3x1x1 --batch.size 8".split()) == 2  # refused once it has its devices
 import jax
 sys.path.append(sys.argv[1])
@@ -49,6 +50,7 @@ print(json.dumps({
     "cache": jax.config.values["jax_compilation_cache_dir"],
     "share": os.environ["XLA_CLIENT_MEM_FRACTION"],
     "frees_large_blocks": frees_large_blocks(),
+    "quiets_orbax": sys.excepthook is not hook,
 }))
 """
 
@@ -60,4 +62,5 @@ def test_a_command_sets_its_process_up(tmp_path):
         "cache": str(tmp_path / "cache/jaxhp/compiled"),
         "share": "0.9",
         "frees_large_blocks": False,
+        "quiets_orbax": True,
     }

@@ -68,7 +68,7 @@ def wait_for_now(process):
 
 def before_step_4(trouble):
     """A prelude that says "now", then evaluates `trouble`."""
-    return f"""from jaxhp.engine.step.program import Program; place, placed = Program.place_batch, []
+    return f"""from jaxhp.engine.step.engine import Program; place, placed = Program.place_batch, []
 def troubled(program, batch):
     placed.append(batch)
     return print("now", flush=True) or {trouble} if len(placed) == 4 else place(program, batch)
@@ -207,8 +207,8 @@ def test_the_first_process_to_notice_a_stall_tells_the_other(tmp_path, text):
 
 @pytest.mark.slow
 def test_a_peer_that_stalls_in_a_save_ends_the_other_in_time(tmp_path, text):
-    prelude = """from jaxhp.run.store import arrays
-arrays.on_host = lambda *args, **options: print("now", flush=True) or time.sleep(999)"""
+    prelude = """import orbax.checkpoint as ocp
+ocp.AsyncCheckpointer.save = lambda *args, **options: print("now", flush=True) or time.sleep(999)"""
     with pair(tmp_path, text, f"{ENDLESS} --distributed.timeout {TIMEOUT}", prelude=prelude) as processes:
         wait_for_now(processes[1])
         assert processes[0].wait(TIMEOUT + 3) == 1

@@ -90,12 +90,12 @@ assert len(fs.ls('bucket/damaged/checkpoints/20')) == 2""")
 def test_a_second_trainer_is_refused_and_one_that_was_suspended_in_a_save_gives_way(minio, text, tmp_path):
     words = runs.arguments(minio.url("contested"), text, "--checkpoint.every 4 --steps 8")
     # In its second save, it waits for a line of input, and then suspends itself.
-    pausing = """import os, signal; from jaxhp.run.store import arrays; write = arrays.write_shards
+    pausing = """import os, signal; from jaxhp.run.store import bucket_io; write = bucket_io.write_shards
 def pause(folder, *more):
     if folder.url.endswith("/8/params"):
         input("paused\\n"), os.kill(os.getpid(), signal.SIGSTOP)
     write(folder, *more)
-arrays.write_shards = pause
+bucket_io.write_shards = pause
 """
     first = minio.jaxhp(*words, prelude=pausing, stdin=subprocess.PIPE)
     try:

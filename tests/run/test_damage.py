@@ -17,9 +17,9 @@ import pytest
 
 from jaxhp.cli import main
 from jaxhp.run.setup.job import set_up
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup.program import Program
 from jaxhp.run.setup.start import find_start
-from jaxhp.run.store import arrays
+from jaxhp.run.store import bucket_io, orbax_io
 from jaxhp.run.store.checkpoints import Checkpointer
 from jaxhp.run.store.manifest import FORMAT_VERSION, DamagedError, read_manifest
 from jaxhp.run.store.run_directory import RunDirectory
@@ -72,7 +72,7 @@ def test_with_none_readable_the_run_fails_every_time_and_never_starts_afresh(run
 @pytest.mark.slow
 def test_50_flips_truncations_and_deletions_are_caught_or_change_nothing(run, intact):
     job = set_up({"out": str(run)})
-    checkpointer = Checkpointer(program := gpt_program(job.recipe, job.mesh))
+    checkpointer = Checkpointer(program := Program(job.recipe, job.mesh))
 
     def restored():
         start = find_start(job, program, checkpointer)
@@ -119,12 +119,13 @@ def test_a_checkpoint_that_is_out_of_reach_is_not_taken_for_damaged(run, refusal
         ValueError("FAILED_PRECONDITION: Error reading local file [OS error 107: ENOTCONN] [os_error_code='107']"),
         *(OSError(code, os.strerror(code)) for code in (errno.EIO, errno.ENOTCONN, errno.ETIMEDOUT, errno.ESHUTDOWN)),
     ]:
-        monkeypatch.setattr(arrays, "read", Mock(side_effect=error))
+        monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "restore", Mock(side_effect=error))
         assert "may well be intact" in refusal(["train", "--out", run], status=1)
         assert RunDirectory(run).steps() == [6, 12]
 
 
-def test_no_flip_in_the_records_of_a_tree_is_taken_for_a_fault_of_the_storage(run):
+@pytest.mark.parametrize("io", [orbax_io, bucket_io], ids=["disk", "bucket"])
+def test_no_flip_in_the_records_of_a_tree_is_taken_for_a_fault_of_the_storage(run, io):
     """That would keep the run from going back to the checkpoint before."""
     tree, rng, caught = run / "checkpoints/12/params", random.Random(0), 0
     name, array = next(iter(runs.saved_arrays(tree.parent).items()))
@@ -133,38 +134,22 @@ def test_no_flip_in_the_records_of_a_tree_is_taken_for_a_fault_of_the_storage(ru
         content = path.read_bytes()
         flip(path, rng.randrange(len(content)), rng.randrange(8))
         try:
-            arrays.read(tree, like)
-        except ValueError as error:
-            assert not arrays.storage_failed(error, tree), error
+            io.read(tree, like, partly=True)
+        except Exception as error:
+            assert not io.storage_failed(error, tree), error
             caught += 1
         path.write_bytes(content)
     assert caught >= 100
 
 
-def test_orbax_reads_a_checkpoint_whole_or_by_tree_and_onto_any_devices(intact):
-    checkpoint = intact / "checkpoints/12"
-    expected = runs.saved_arrays(checkpoint)
-    with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
-        whole = reader.restore(checkpoint)
-    np.testing.assert_equal(whole["params"], expected)
-    assert whole["manifest"]["step"] == 12 and set(whole.keys()) == {"manifest", "params", "mu", "nu"}
-    device = jax.sharding.SingleDeviceSharding(jax.devices()[3])
-    like = {name: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=device) for name, a in expected.items()}
-    with ocp.StandardCheckpointer() as reader:
-        placed = reader.restore(checkpoint / "params", like)
-        np.testing.assert_equal(reader.restore(str(checkpoint / "params")), expected)
-    assert {array.sharding for array in placed.values()} == {device}
-    np.testing.assert_equal(jax.device_get(placed), expected)
-
-
 def test_a_file_that_seems_missing_for_a_moment_is_no_damage(run, monkeypatch):
-    read = arrays.read
+    read = orbax_io.read
 
     def fail_once(*arguments, **options):
-        monkeypatch.setattr(arrays, "read", read)
+        monkeypatch.setattr(orbax_io, "read", read)
         raise ValueError("NOT_FOUND: Error opening the zarr driver")
 
-    monkeypatch.setattr(arrays, "read", fail_once)
+    monkeypatch.setattr(orbax_io, "read", fail_once)
     assert main(["train", "--out", str(run), "--steps", "13"]) == 0
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["12", "13", "6"]
 

@@ -7,15 +7,17 @@ import time
 import weakref
 from unittest.mock import Mock
 
+import jax
 import numpy as np
 import pytest
+from orbax.checkpoint._src.serialization import replica_slices
 
 import jaxhp
 from jaxhp.base.runtime import cluster
 from jaxhp.cli import main
 from jaxhp.data.sampling.read_ahead import THREADS, read_ahead
 from jaxhp.run.loop import loop
-from jaxhp.run.store import arrays, metrics_file
+from jaxhp.run.store import metrics_file, orbax_io
 from jaxhp.run.store.run_directory import RunDirectory
 from tests import runs, stand_in
 
@@ -120,13 +122,14 @@ def test_metrics_that_cannot_be_written_stop_the_run_with_its_work_saved(tmp_pat
 
 
 def test_a_save_that_fails_late_does_not_cost_the_last_one(tmp_path, text, monkeypatch, refusal):
-    write_shards, last_step_done = arrays.write_shards, threading.Event()
+    start_writing, last_step_done = orbax_io.start_writing, threading.Event()
 
-    def fail_step_8(tree, shards):
-        if tree.parent.name.startswith("8."):
-            assert last_step_done.wait(60), "the loop waited for this save"
-            raise OSError("the disk went away")
-        write_shards(tree, shards)
+    def fail():
+        assert last_step_done.wait(60), "the loop waited for this save"
+        raise OSError("the disk went away")
+
+    def start(path, *rest):
+        return fail if path.name == "8" else start_writing(path, *rest)
 
     def with_a_steady_loss(step, state, batch):
         """A warning of a rising loss would wait for the save."""
@@ -134,7 +137,7 @@ def test_a_save_that_fails_late_does_not_cost_the_last_one(tmp_path, text, monke
         return state, report._replace(measured=report.measured._replace(loss=np.float32(1)))
 
     around_the_step(monkeypatch, with_a_steady_loss)
-    monkeypatch.setattr(arrays, "write_shards", fail_step_8)
+    monkeypatch.setattr(orbax_io, "start_writing", start)
     stand_in.after_step(monkeypatch, 12, last_step_done.set)
     assert "the disk went away" in refusal(stand_in.arguments(tmp_path, text, "--checkpoint.every 8"), status=1)
     assert RunDirectory(tmp_path).steps() == [12]
@@ -192,15 +195,18 @@ def test_train_takes_the_path_of_a_settings_file(tmp_path, text):
 
 @pytest.mark.every_jax
 def test_a_save_of_8_replicas_copies_one_to_the_host_and_one_tree_at_a_time(tmp_path, text, monkeypatch):
-    on_host, copied, earlier = arrays.on_host, [], []
+    transfer, copied, earlier, sliced = replica_slices.transfer_arrays_to_host, [], [], Mock()
 
-    def counted(tree):
+    def counted(arrays, *arguments, **options):
         assert not any(array() is not None for array in earlier), "the tree before is still on the devices"
-        earlier.extend(map(weakref.ref, tree.values()))
-        found = on_host(tree)
-        copied.extend(values.nbytes for shards in found.values() for _, values in shards.parts)
-        return found
+        assert all(array.sharding.memory_kind == jax.devices()[0].default_memory().kind for array in arrays)
+        earlier.extend(map(weakref.ref, arrays))
+        on_host = transfer(arrays, *arguments, **options)
+        copied.extend(part.unsliced_data.nbytes for array in on_host for part in array.replica_slices)
+        return on_host
 
-    monkeypatch.setattr(arrays, "on_host", counted)
+    monkeypatch.setattr(replica_slices, "transfer_arrays_to_host", counted)
+    monkeypatch.setattr(replica_slices, "SliceArgs", sliced)
     stand_in.train(tmp_path, text, "--mesh 8x1x1 --steps 1")
     assert sum(copied) == 3 * sum(array.nbytes for array in runs.saved_arrays(tmp_path / "checkpoints/1").values())
+    assert not sliced.called

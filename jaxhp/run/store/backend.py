@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from types import ModuleType
 from typing import BinaryIO, Protocol
 
 from jaxhp.base.files.remote import AnyPath, SomePath
@@ -64,16 +65,8 @@ class Backend(Protocol[SomePath]):
         """Whether a folder that is named after a step is a checkpoint that was committed."""
 
     @staticmethod
-    def draft(checkpoint: SomePath) -> SomePath:
-        """Where it is written."""
-        return checkpoint
-
-    @staticmethod
-    def begin(checkpoint: SomePath) -> None:
-        """Makes its draft, which passes for no checkpoint until `commit`. One process calls both."""
-
-    @staticmethod
-    def commit(checkpoint: SomePath) -> None: ...
+    def arrays() -> ModuleType:
+        """Writes and commits them: it has `start_writing`, `read`, `storage_failed` and `cause`. It loads slowly."""
 
     @staticmethod
     def hold(checkpoint: SomePath) -> BinaryIO | None:

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from jaxhp.base.errors import InputError, file_error
 from jaxhp.base.files import runs
@@ -60,9 +61,9 @@ class Bucket(Backend[RemotePath]):
         self._lease.require_held()
 
     def probe(self) -> None:
-        from jaxhp.run.store import arrays  # which loads JAX
+        from jaxhp.run.store import bucket_io  # which loads JAX
 
-        for client, attempt in ("fsspec", _probe), ("TensorStore", arrays.probe):
+        for client, attempt in ("fsspec", _probe), ("TensorStore", bucket_io.probe):
             try:
                 attempt(self.root / f".probe-{uuid.uuid4().hex}")
             except FileNotFoundError:
@@ -108,7 +109,7 @@ class Bucket(Backend[RemotePath]):
             path = self.root / runs.CHECKPOINTS / name
             is_marked, is_whole = UNFINISHED in _names_in(path), self.is_checkpoint(path)
             if is_marked and is_whole:
-                self.commit(path)
+                (path / UNFINISHED).unlink()
             elif is_marked:
                 _remove(path)
             elif not is_whole:
@@ -123,12 +124,10 @@ class Bucket(Backend[RemotePath]):
         return checkpoint_folder.is_whole(names) and (METADATA in names or bool(folder.files()))
 
     @staticmethod
-    def begin(checkpoint: RemotePath) -> None:
-        (checkpoint / UNFINISHED).touch()
+    def arrays() -> ModuleType:
+        from jaxhp.run.store import bucket_io
 
-    @staticmethod
-    def commit(checkpoint: RemotePath) -> None:
-        (checkpoint / UNFINISHED).unlink()
+        return bucket_io
 
     @staticmethod
     def hold(checkpoint: RemotePath) -> None:

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import ModuleType
 from typing import BinaryIO
 
 from jaxhp.base.files import runs
@@ -15,8 +16,7 @@ from jaxhp.run.store import checkpoint_folder, metrics_file
 from jaxhp.run.store.backend import Backend
 from jaxhp.run.store.manifest import MANIFEST
 
-_DRAFT = "orbax-checkpoint-tmp"  # by which Orbax too knows one that is not whole
-_LEFTOVER = re.compile(rf"\d+\.(pruned|{_DRAFT}(-\d+)?)")
+_LEFTOVER = re.compile(r"\d+\.(pruned|orbax-checkpoint-tmp(-\d+)?)")
 
 
 class Disk(Backend[Path]):
@@ -94,18 +94,10 @@ class Disk(Backend[Path]):
         return checkpoint_folder.is_whole(names) or names <= checkpoint_folder.INCIDENTAL
 
     @staticmethod
-    def draft(checkpoint: Path) -> Path:
-        return checkpoint.with_name(f"{checkpoint.name}.{_DRAFT}")
+    def arrays() -> ModuleType:
+        from jaxhp.run.store import orbax_io
 
-    @staticmethod
-    def begin(checkpoint: Path) -> None:
-        with suppress(FileNotFoundError):
-            shutil.rmtree(Disk.draft(checkpoint))
-        Disk.draft(checkpoint).mkdir(parents=True)
-
-    @staticmethod
-    def commit(checkpoint: Path) -> None:
-        Disk.draft(checkpoint).rename(checkpoint)
+        return orbax_io
 
     @staticmethod
     def hold(checkpoint: Path) -> BinaryIO:

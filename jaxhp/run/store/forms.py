@@ -15,6 +15,8 @@ from jaxhp.core.weights import Arrays
 from jaxhp.engine.layout.partition import Partition
 from jaxhp.engine.layout.reshard import Resharder
 
+Saver = Callable[[Arrays], Arrays]  # from a tree of the state to the arrays to write
+
 
 class Inspection(NamedTuple):
     checksums: dict[str, int]  # by name; the same on every mesh
@@ -30,7 +32,7 @@ class Form(Protocol):
 
     saved: dict[str, jax.ShapeDtypeStruct]
 
-    def saver(self, tree: Arrays) -> Callable[[Arrays], Arrays]:
+    def saver(self, tree: Arrays) -> Saver:
         """Returns a function from `tree` to its saved arrays. Any compiling is done now, by all processes together."""
 
     def restored(self, saved: Arrays) -> Arrays:
@@ -48,7 +50,7 @@ class StoredForm:
         self._inspect = jax.jit(partial(partition.reduce_rows, _by_row), out_shardings=NamedSharding(mesh, jax.P()))
         self.saved = self._resharder.logical
 
-    def saver(self, tree: Arrays) -> Callable[[Arrays], Arrays]:
+    def saver(self, tree: Arrays) -> Saver:
         return cluster.compiled(self._resharder.unstack, tree)
 
     def restored(self, saved: Arrays) -> Arrays:
@@ -76,7 +78,7 @@ class PlainForm:
         self._inspect = jax.jit(checksums, out_shardings=NamedSharding(mesh, jax.P()))
         self.saved = {name: a.update(sharding=shardings[name]) for name, a in jax.eval_shape(_numbers, like).items()}
 
-    def saver(self, tree: Arrays) -> Callable[[Arrays], Arrays]:
+    def saver(self, tree: Arrays) -> Saver:
         return _numbers
 
     def restored(self, saved: Arrays) -> Arrays:

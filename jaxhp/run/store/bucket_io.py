@@ -1,4 +1,4 @@
-"""A checkpoint's arrays, in Orbax's format, on a disk or in a bucket.
+"""A checkpoint's arrays, in Orbax's format, in a bucket.
 
 Orbax cannot reach S3, so this uses TensorStore, as Orbax does. Each process writes its shards into a database of its
 own, and the leading one joins them without copying. Each reads only the chunks that its devices need.
@@ -9,7 +9,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, NamedTuple
@@ -23,7 +23,8 @@ from jaxhp.base.files import remote
 from jaxhp.base.files.remote import AnyPath, RemotePath
 from jaxhp.base.runtime import cluster
 from jaxhp.core.weights import Arrays
-from jaxhp.run.store.checkpoint_folder import COMMITTED, METADATA
+from jaxhp.run.store.checkpoint_folder import COMMITTED, METADATA, UNFINISHED, Guard
+from jaxhp.run.store.forms import Saver
 from jaxhp.run.store.manifest import MANIFEST
 
 _HANDLERS = "orbax.checkpoint._src.handlers"
@@ -34,6 +35,36 @@ _DATABASE = {"manifest_kind": "single", "max_inline_value_bytes": 1024, "max_dec
 _INVALID = r"INVALID_ARGUMENT|(?![A-Z_]+:)"  # that status may go unsaid
 _DAMAGE = re.compile(rf"NOT_FOUND|DATA_LOSS|FAILED_PRECONDITION|OUT_OF_RANGE|{_INVALID}")
 _SYSTEM_FAILED = re.compile(r"(OS error |os_error_code=')(?!(2|20|21)\b)\d")  # all but ENOENT, ENOTDIR and EISDIR
+
+
+def start_writing(
+    path: RemotePath, manifest: dict[str, Any], trees: Mapping[str, Arrays], savers: Mapping[str, Saver], guard: Guard
+) -> Callable[[], None]:
+    """Copies what its saver makes of each tree to the host. Returns a function that writes and commits the checkpoint.
+
+    Shards that are written to a finished checkpoint do not change it, so only the joining waits for the `guard`.
+    """
+    if cluster.leads():
+        (path / UNFINISHED).touch()
+    all_written = cluster.later_barrier()  # it also keeps the others from writing before the mark is there
+    # One tree at a time is unstacked, so that a save needs no more of the devices' memory than the gradients did.
+    shards = {name: on_host(savers[name](tree)) for name, tree in trees.items()}
+    names = {name: list(tree) for name, tree in shards.items()}
+
+    def write() -> None:
+        for name in names:
+            write_shards(path / name, shards.pop(name))
+        all_written()
+        if cluster.leads():
+            for name in names:
+                guard()
+                join_shards(path / name)
+            guard()
+            write_files(path, for_orbax(names))
+            write_files(path, {MANIFEST: json.dumps(manifest)})
+            (path / UNFINISHED).unlink()
+
+    return write
 
 
 class Shards(NamedTuple):
@@ -103,7 +134,8 @@ def write_files(folder: AnyPath, texts: Mapping[str, str]) -> None:
         _await(writing, folder)
 
 
-def read(tree: AnyPath, like: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
+def read(tree: AnyPath, like: Mapping[str, jax.ShapeDtypeStruct], partly: bool = True) -> Arrays:
+    """It reads array by array, so the tree may always have more of them."""
     context = _context()
 
     def read_array(name: str) -> jax.Array:
