@@ -13,14 +13,15 @@ import numpy as np
 import optax
 
 import jaxhp
+from jaxhp.base.arithmetic import divisors
 from jaxhp.base.config.families import FAMILIES
 from jaxhp.base.config.flat import Flat
 from jaxhp.base.terminal import muted
 from jaxhp.data.tokenizers.tokenizer import ByteTokenizer
-from jaxhp.models.architecture import divisors
-from jaxhp.run.loop.evaluate import evaluate
+from jaxhp.run.loop.evaluate import Snapshot, evaluate
 from jaxhp.run.setup.job import set_up
 from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
 
 DEVICES, STEPS = 8, 3
 TEMPLATE = (
@@ -48,7 +49,7 @@ class Drawn:
         """Each step's report, which has the checksum of the state, and then the validation's means."""
         with muted(True):
             job = set_up(self.settings | layout, self.own)
-        program = self.own.program(job.recipe, job.mesh)
+        program = Program(job.recipe, job.mesh, self.own)
         state, found = program.first_state(), []
         for step in range(STEPS):
             state, report = program.step(state, job.read_samples(step * job.recipe.layout.batch + program.own_rows))
@@ -56,7 +57,7 @@ class Drawn:
         if not int(state.updates):
             raise SystemExit(f"every step was skipped, so this compares nothing: {self}")
         assert job.corpus.validation
-        return [*found, evaluate(program, state.params, state.frozen, job.corpus.validation, batches=2)]
+        return [*found, evaluate(program, Snapshot(state.params, state.frozen), job.corpus.validation, batches=2)]
 
 
 def write_data(folder: Path) -> None:

@@ -19,6 +19,7 @@ from jaxhp.base.runtime.devices import make_mesh
 from jaxhp.layers import MLP, Attention
 from jaxhp.run.settings.recipe import resolve
 from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
 
 BATCH, LENGTH, WIDTH, LAYERS, CLASSES, DROPOUT = 32, 64, 192, 6, 10, 0.1
 OPTIMIZER = optax.adamw(1e-3)
@@ -123,7 +124,7 @@ def jaxhp_step(build: Callable[[nnx.Rngs], nnx.Module], data: list[Example]) -> 
     own, mesh = OwnParts(build, loss, data, optimizer=OPTIMIZER), MeshShape()
     config = Config.model_validate({"batch": {"size": BATCH}, "precision": {"compute": "float32"}})
     recipe = resolve(config, mesh, jax.default_backend(), None, own=own.names)
-    program = own.program(recipe, make_mesh(mesh, jax.devices()))
+    program = Program(recipe, make_mesh(mesh, jax.devices()), own)
     state, batch = program.first_state(), own.corpus(recipe).batch(0, np.arange(BATCH))
 
     def step() -> Array:

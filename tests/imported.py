@@ -9,13 +9,13 @@ from jaxhp.base.runtime.devices import make_mesh
 from jaxhp.core.parameters import parameters
 from jaxhp.run.load.model_source import find_model
 from jaxhp.run.settings.recipe import resolve
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup.program import Program
 
 
 def program_of(folder, mesh, settings):
     config = build(find_model(folder).settings | {"precision.compute": "float32"} | settings)
     recipe = resolve(config, parse_mesh(mesh), "cpu", None)
-    return gpt_program(recipe, make_mesh(recipe.layout.mesh, jax.devices()))
+    return Program(recipe, make_mesh(recipe.layout.mesh, jax.devices()))
 
 
 def weights_of(folder):

@@ -18,6 +18,7 @@ from jaxhp.base.runtime.devices import make_mesh
 from jaxhp.core.parameters import parameters
 from jaxhp.run.settings.recipe import resolve
 from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
 from tests import tiny
 
 BATCH = 8
@@ -64,7 +65,7 @@ def config(out, mesh="1x1x1", **settings):
 def program(parts, mesh="1x1x1", **settings):
     own, shape = OwnParts(**parts), parse_mesh(mesh)
     recipe = resolve(build(flat(mesh, settings)), shape, "cpu", None, own=own.names)
-    return own.program(recipe, make_mesh(shape, jax.devices()))
+    return Program(recipe, make_mesh(shape, jax.devices()), own)
 
 
 def first_batch(parts, program):

@@ -7,12 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxhp.cli import main
-from jaxhp.engine.pipeline.stages import Mean, Statistics
+from jaxhp.core.metrics import Mean
+from jaxhp.engine.pipeline.stages import Statistics
 from jaxhp.engine.step.step import Measured, Report
 from jaxhp.run.load import language_model
 from jaxhp.run.loop import loop, saver
-from jaxhp.run.setup.own import OwnParts
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup import program
+from jaxhp.run.setup.own import BUILT_IN
+from jaxhp.run.setup.program import Program
 from jaxhp.run.store import checkpoints
 from tests import runs
 
@@ -32,7 +34,7 @@ def step(state, batch):
     return state._replace(params=params, step=state.step + 1), report._replace(checksum=tally.astype(jnp.uint32))
 
 
-def evaluate(params, frozen, batch, first):
+def evaluate(params, frozen, batch, first, step):
     """The mean token id."""
     total = (batch.ids[:, 1:].astype(jnp.float32) * batch.loss_weights).sum()
     return {"loss": Mean(total, batch.loss_weights.sum())}
@@ -42,25 +44,21 @@ _programs = {}
 _checkpointer = cache(checkpoints.Checkpointer)
 
 
-def _program(recipe, mesh):
-    key = recipe.architecture, recipe.layout, recipe.compute
+def _program(recipe, mesh, own=BUILT_IN):
+    assert own.names <= {"data"}, "it stands in for the built-in GPT and optimizer only"
+    key = recipe.model.arch, recipe.layout, recipe.compute
     if key not in _programs:
-        made = _programs[key] = gpt_program(recipe, mesh)
+        made = _programs[key] = Program(recipe, mesh)
         state, batch = made.state_shardings, made.shardings(made.partition.batch_spec)
         made.step = jax.jit(step, in_shardings=(state, batch), out_shardings=(state, None))
-        made.evaluate = jax.jit(evaluate, in_shardings=(state.params, state.frozen, batch, None))
+        made.evaluate = jax.jit(evaluate, in_shardings=(state.params, state.frozen, batch, None, None))
     _programs[key].recipe = recipe
     return _programs[key]
 
 
-def _program_of(own, recipe, mesh):
-    assert own.names <= {"data"}, "it stands in for the built-in GPT and optimizer only"
-    return _program(recipe, mesh)
-
-
 def install(monkeypatch):
-    monkeypatch.setattr(OwnParts, "program", _program_of)
-    monkeypatch.setattr(language_model, "gpt_program", _program)
+    monkeypatch.setattr(program, "Program", _program)
+    monkeypatch.setattr(language_model, "Program", _program)
     monkeypatch.setattr(checkpoints, "Checkpointer", _checkpointer)
 
 

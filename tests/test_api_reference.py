@@ -22,7 +22,18 @@ PUBLIC = {name: getattr(jaxhp, name) for name in jaxhp.__all__ if name != "layer
 PUBLIC |= {f"layers.{name}": getattr(jaxhp.layers, name) for name in jaxhp.layers.__all__}
 PUBLIC |= {returned.__name__: returned for returned in (Result, Verification, Replay, LanguageModel)}
 
-USED_BY_THE_TRAINER = {"CustomGPT": {"replaced"}}
+CALL_FOR_USERS = {"training", "step", "positions", "dropout", "report"}
+USED_BY_THE_TRAINER = {
+    "CustomGPT": {"replaced", "builder"},
+    "Call": {*vars(jaxhp.Call), *jaxhp.Call.__annotations__} - CALL_FOR_USERS,
+    "Max": {"largest"},
+    "Attention": {"implementation", "shape"},
+    "AttentionShape": {"key_heads", "kept_bytes", "workspace_bytes"},
+    "Embed": {"dtype"},
+    "TokenEmbedding": {"add_adapter", "table"},
+    "Logits": {"chunks"},
+}
+FOR_THE_ENGINE = {"has_loops", "runs_user_code", "wraps_module"}  # of any layer
 
 
 def parameters(function):
@@ -35,16 +46,17 @@ def words_to_document(value):
         return parameters(value)
     if issubclass(value, BaseModel):
         return set(value.model_fields)
-    members = {name for name in vars(value) if not name.startswith("_")}
-    words = members - USED_BY_THE_TRAINER.get(value.__name__, set())
+    internal = FOR_THE_ENGINE | USED_BY_THE_TRAINER.get(value.__name__, set())
+    members = {name for name in vars(value) if not name.startswith("_")} - internal
+    words = set(members)
     for name in members:
         member = getattr(value, name)
         if inspect.isfunction(member) or inspect.ismethod(member):
             words |= parameters(member)
     if dataclasses.is_dataclass(value):
-        words |= {field.name for field in dataclasses.fields(value)}
+        words |= {field.name for field in dataclasses.fields(value)} - internal
     if issubclass(value, nnx.Module):
-        words |= parameters(value.__init__) | parameters(value.__call__)
+        words |= parameters(value.__call__) | (parameters(value.__init__) - {"args", "kwargs"})
     return words
 
 

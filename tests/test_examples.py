@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import jaxhp
 from tests import drawn, own, runs
 from tests.own import as_users_have_it  # noqa: F401
 
@@ -37,15 +38,17 @@ def test_with_dropout_the_gradients_equal_one_devices(case):
     own.assert_same_step(found, on_one_device(name))
 
 
-@pytest.mark.parametrize("name", MESHES)
+@pytest.mark.parametrize("name", [path.stem for path in sorted(FOLDER.glob("*.py"))])
 def test_an_example_needs_no_private_name_collective_or_partition_spec(name):
     text = (FOLDER / f"{name}.py").read_text()
-    assert set(re.findall(r"jaxhp\.(\w+)", text)) <= {"Config", "CustomGPT", "layers", "train"}
+    assert set(re.findall(r"jaxhp\.(\w+)", text)) <= set(jaxhp.__all__) and "jaxhp.layers." not in text
     assert not re.search(r"PartitionSpec|shard|psum|\._", text)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "most"), [("vision_transformer", 0.1), ("own_blocks", 0.1), ("custom_gpt", 4.0)])
+@pytest.mark.parametrize(
+    ("name", "most"), [("vision_transformer", 0.1), ("own_blocks", 0.1), ("custom_gpt", 4.0), ("hybrid_lm", 3.2)]
+)
 def test_an_example_runs_and_learns(name, most, tmp_path):
     done = subprocess.run([sys.executable, FOLDER / f"{name}.py", tmp_path / "run"], capture_output=True, text=True)
     assert done.returncode == 0 and "warning" not in done.stderr.lower(), done.stderr
@@ -54,8 +57,12 @@ def test_an_example_runs_and_learns(name, most, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_guides_first_program_runs_and_learns(tmp_path):
-    code = re.search(r"```python\n(.*?)```", (FOLDER.parent / "docs/own-model.md").read_text(), re.S)[1]
+@pytest.mark.parametrize(
+    ("page", "run", "metric", "least"),
+    [("own-model", "net", "val_accuracy", 0.9), ("own-language-model", "parallel", "val_token_accuracy", 0.2)],
+)
+def test_a_guides_first_program_runs_and_learns(page, run, metric, least, tmp_path):
+    code = re.search(r"```python\n(.*?)```", (FOLDER.parent / f"docs/{page}.md").read_text(), re.S)[1]
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0 and "warning" not in done.stderr.lower(), done.stderr
-    assert runs.metrics(tmp_path / "runs/net")[-1]["val_accuracy"] > 0.9
+    assert runs.metrics(tmp_path / "runs" / run)[-1][metric] > least

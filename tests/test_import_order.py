@@ -113,7 +113,8 @@ def test_the_built_in_models_use_only_what_a_users_model_can():
 
     def is_public(one):
         is_layer = one.module == "jaxhp.layers" and one.name in layers.__all__
-        return is_layer or one.module == "jaxhp.core.protocols" or within(one.module, "jaxhp.base", "jaxhp.models")
+        protocols = "jaxhp.core.protocols", "jaxhp.core.outline"  # of a model, and of one that is yet to be built
+        return is_layer or one.module in protocols or within(one.module, "jaxhp.base", "jaxhp.models")
 
     assert_only("jaxhp.models", is_public)
 

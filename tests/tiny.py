@@ -8,12 +8,16 @@ import numpy as np
 from jaxhp.base.config.flat import build
 from jaxhp.base.config.layout import parse_mesh
 from jaxhp.base.runtime.devices import make_mesh
-from jaxhp.data.sampling.windows import Tokens
+from jaxhp.core.batches import Tokens
 from jaxhp.engine.pipeline.stages import Statistics
-from jaxhp.engine.step.program import NO_CEILINGS
+from jaxhp.engine.step.engine import NO_CEILINGS
 from jaxhp.engine.step.step import Measured
+from jaxhp.layers.attention.kernels import Kernel
 from jaxhp.run.settings.recipe import resolve
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup.fitting import placed_model
+from jaxhp.run.setup.model import BuiltModel
+from jaxhp.run.setup.own import BUILT_IN
+from jaxhp.run.setup.program import Program
 
 MEASURED = Measured(np.float32(1), {}, Statistics({}, {}))  # for `program.update`
 TINY = {
@@ -46,12 +50,27 @@ def program(mesh="1x1x1", **settings):
 @cache
 def _program(mesh, settings):
     made = recipe(mesh, **dict(settings))
-    return gpt_program(made, make_mesh(made.layout.mesh, jax.devices("cpu")))
+    return Program(made, make_mesh(made.layout.mesh, jax.devices("cpu")))
+
+
+def placed(recipe, kernel="blockwise"):
+    """The model under its layout, for its formulas."""
+    model = BuiltModel(recipe, BUILT_IN)
+    return placed_model(recipe, model, dict.fromkeys(model.attention().values(), Kernel(kernel)))
+
+
+def declared(recipe):
+    return BuiltModel(recipe, BUILT_IN).declared
+
+
+def attention_shape(recipe):
+    (shape,) = set(BuiltModel(recipe, BUILT_IN).attention().values())
+    return shape
 
 
 def batch(program, seed=0):
     """Random tokens, of which 1, 3, 9 or all of a row's targets count, and none in the last quarter of the rows."""
-    arch, size = program.recipe.architecture, program.recipe.layout.batch
+    arch, size = program.recipe.model.text, program.recipe.layout.batch
     tokens = np.random.default_rng(seed).integers(arch.vocab, size=(size, arch.context + 1), dtype=np.int32)
     tokens[0, 0] = arch.vocab - 1
     lengths = np.resize([1, 3, 9, arch.context], size) * (np.arange(size) < size - size // 4)

@@ -1,7 +1,7 @@
 """Calling a user's `build(rngs)` without making whole weights on any device."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import jax
@@ -21,7 +21,18 @@ KEY_IMPL = "threefry2x32"  # JAX's other generators give values that depend on s
 
 def without_weights(build: Build, seed: int) -> nnx.Module:
     """The module with shapes in place of its parameters and random keys. Any other array of it, a constant, is real."""
-    module = nnx.eval_shape(lambda: built(build, seed))
+    found = []
+
+    def note_shapes() -> None:
+        graph, state = nnx.split(_called(build, seed))
+        leaves, structure = jax.tree.flatten(state)
+        found.append(
+            (graph, structure, [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in map(jax.typeof, leaves)])
+        )
+
+    jax.eval_shape(note_shapes)
+    graph, structure, shapes = found[0]
+    module = nnx.merge(graph, jax.tree.unflatten(structure, shapes))
     for name, value in parameters(module).items():
         if jnp.issubdtype(value.dtype, jnp.complexfloating):
             raise InputError(f"the model's {name} is complex. Hold its real and imaginary parts as two parameters.")
@@ -42,9 +53,29 @@ def initial_parameters(build: Build, seed: Array) -> Arrays:
 
 
 def built(build: Build, seed: ArrayLike) -> nnx.Module:
+    """A copy, as it may be one that the user holds. It has zeros in the parameters that a run draws."""
+
+    def filled(leaf: Array | jax.ShapeDtypeStruct) -> Array:
+        return jnp.zeros(leaf.shape, leaf.dtype) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
+
+    graph, state = nnx.split(_called(build, seed))
+    return nnx.merge(graph, jax.tree.map(filled, state))
+
+
+def with_vocab(build: Callable[..., nnx.Module], vocab: int | None) -> Build:
+    """A builder that has an argument `vocab` with no default is given the tokenizer's."""
+    wanted = _arguments(build).get("vocab")
+    if wanted is None or wanted.default is not wanted.empty:
+        return build
+    if vocab is None:
+        raise InputError("the model takes a vocab, but the run has no tokenizer. Pass that argument yourself.")
+    return partial(build, vocab=vocab)
+
+
+def _called(build: Build, seed: ArrayLike) -> nnx.Module:
     rngs = nnx.Rngs(jax.random.key(jnp.asarray(seed, jnp.uint32), impl=KEY_IMPL))
     try:
-        module = build(rngs=rngs) if _names_rngs(build) else build(rngs)  # type: ignore[call-arg]
+        module = build(rngs=rngs) if "rngs" in _arguments(build) else build(rngs)  # type: ignore[call-arg]
     except jax.errors.JAXTypeError as error:
         raise InputError(
             f"the model is built under jax.jit, so that its weights are made sharded, and that fails "
@@ -55,14 +86,17 @@ def built(build: Build, seed: ArrayLike) -> nnx.Module:
             f"the function that builds the model returns a {type(module).__name__}, but must return an nnx.Module. "
             "For a Linen module, return nnx.bridge.ToNNX(module, rngs).lazy_init(inputs)."
         )
-    return nnx.clone(module)  # it may be one that the user holds
+    return module
 
 
 def _constant_state(build: Build, seed: int) -> nnx.State:
     return jax.jit(lambda: nnx.state(built(build, seed), lambda _, leaf: is_constant(leaf)))()
 
 
-def _names_rngs(build: Callable[..., object]) -> bool:
+def _arguments(build: Callable[..., object]) -> Mapping[str, inspect.Parameter]:
     """Flax's convention is a keyword-only `rngs`. The signature of a Flax class hides its arguments."""
-    function = build.func if isinstance(build, partial) else build
-    return "rngs" in inspect.signature(function.__init__ if inspect.isclass(function) else function).parameters
+    function, args, keywords = (
+        (build.func, build.args, build.keywords) if isinstance(build, partial) else (build, (), {})
+    )
+    function = partial(function.__init__, None) if inspect.isclass(function) else function
+    return inspect.signature(partial(function, *args, **keywords)).parameters

@@ -17,11 +17,14 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxhp.base.errors import InputError
 from jaxhp.core.precision.policy import FLOAT32, Rule
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.opaque import barrier
 
 Tree = TypeVar("Tree")
+
+PRODUCT = "product"  # the name under which selective recompute keeps a dense layer's output
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ class Weight:
     @property
     def dtype(self) -> np.dtype:
         return self.use.rule.compute
+
+    def __getitem__(self, _: object) -> Array:
+        raise InputError("the model reads a weight of one of jaxhp's layers, which is only a shard. Call the layer.")
 
     def whole(self) -> "Weight":
         """For many uses in a row: ZeRO gathers it once, and reduce-scatters its gradient once."""

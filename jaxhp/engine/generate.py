@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,9 @@ from jax import Array
 
 from jaxhp.base.errors import InputError
 from jaxhp.base.runtime.flags import compiler_options
-from jaxhp.core.call import LayerCall
-from jaxhp.models.architecture import Architecture
-from jaxhp.models.gpt import GPT
+from jaxhp.core.protocols import Call, Model
 
-Caches = list[tuple[Array, Array]]
+States = list[dict[int, Any]]  # each block's `Call.state`
 
 
 @dataclass(frozen=True)
@@ -56,33 +55,32 @@ class Sampling:
 
 
 def generate(
-    gpt: GPT, arch: Architecture, prompt: Sequence[int], count: int, sampling: Sampling, vocab: int
+    model: Model, most_positions: int, prompt: Sequence[int], count: int, sampling: Sampling, vocab: int
 ) -> Iterator[int]:
     """Yields `count` tokens below `vocab`. When the model's context is full, it goes on from the latter half."""
-    capacity = min(arch.max_context, len(prompt) + count)
+    capacity = min(most_positions, len(prompt) + count)
     history, rng = list(prompt), np.random.default_rng(sampling.seed)
-    caches = [
-        (jnp.zeros(size), jnp.zeros(size)) for size in [(1, capacity, arch.kv_heads, arch.head_width)] * arch.layers
-    ]
-    next_logits = _compiled_for(next(iter(jnp.asarray(gpt.table.value).devices())).platform)
+    next_logits = _compiled_for(next(iter(jnp.asarray(jax.tree.leaves(model)[0]).devices())).platform)
     unseen, start = history[-capacity:], 0
+    states: States = [{} for _ in model.blocks]
     for _ in range(count):
         if start + len(unseen) > capacity:
             unseen, start = history[-max(capacity // 2, 1) :], 0
-        logits, caches = next_logits(gpt, caches, np.array([unseen], np.int32), start)
+        logits, states = next_logits(model, states, np.array([unseen], np.int32), start, capacity)
         history.append(sampling.choose(np.asarray(logits)[:vocab], rng, history))
         unseen, start = history[-1:], start + len(unseen)
         yield history[-1]
 
 
 @cache
-def _compiled_for(platform: str) -> Callable[..., tuple[Array, Caches]]:
-    return jax.jit(_next_logits, donate_argnums=1, compiler_options=compiler_options(platform))
+def _compiled_for(platform: str) -> Callable[..., tuple[Array, States]]:
+    return jax.jit(_next_logits, donate_argnums=1, static_argnums=4, compiler_options=compiler_options(platform))
 
 
-def _next_logits(gpt: GPT, caches: Caches, tokens: Array, start: Array) -> tuple[Array, list]:
-    x = gpt.embed(tokens, LayerCall(start=start))
-    calls = [LayerCall(start=start, cache=pair) for pair in caches]
-    for block, call in zip(gpt.blocks, calls, strict=True):
-        x = block(x, call)
-    return gpt.logits(x[:, -1:])[0, 0], [call.cache for call in calls]
+def _next_logits(model: Model, states: States, tokens: Array, start: Array, capacity: int) -> tuple[Array, States]:
+    new_call = partial(Call, tokens.shape[1], start=start, capacity=capacity)
+    x = model.embed(tokens, new_call())
+    for block, state in zip(model.blocks, states, strict=True):
+        x = block(x, new_call(state=state, reports={}))
+    output = model.read_out(jax.tree.map(lambda leaf: leaf[:, -1:], x), Call(1))
+    return (output if isinstance(output, Array) else output.whole())[0, 0], states

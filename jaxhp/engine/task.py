@@ -1,66 +1,173 @@
-"""What the step needs to know of a model and its loss."""
+"""A model and its objective, for one layout and precision."""
 
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial, reduce
 
-from flax import nnx
+import jax
+import jax.numpy as jnp
 from jax import Array
 
+from jaxhp.base.config.layout import Layout
 from jaxhp.base.errors import InputError
+from jaxhp.base.runtime.flags import is_deterministic
+from jaxhp.core.call import Call
+from jaxhp.core.metrics import Max, Mean, Means, Metric, joined
+from jaxhp.core.parameters import Declared, by_block
+from jaxhp.core.per_example.template import Template
 from jaxhp.core.precision.policy import Rule
+from jaxhp.core.protocols import Objective, Stream
+from jaxhp.core.spmd import collectives as c
+from jaxhp.core.spmd.tensor import Residual
 from jaxhp.core.weights import Arrays, Weights
-from jaxhp.data.sampling.source import Batch
+from jaxhp.engine.cut import Cut
+from jaxhp.engine.layout.initialize import draw
 from jaxhp.engine.layout.partition import Partition
-from jaxhp.engine.pipeline.stages import Stages
+from jaxhp.engine.layout.slots import numbered
+from jaxhp.engine.pipeline.stack import Extras, Stack
+from jaxhp.engine.pipeline.stages import Microbatch, Statistics
 
-# What a line of metrics holds whatever the task, besides names that begin with `val_`.
-RESERVED = (
-    *("step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "overflow", "seconds", "tokens", "examples"),
-    *("checksum", "spike", "rolled_back_from", "first_sample"),
-)
+READ_OUT_SITE = 2**16  # `embed` counts its sites from 0, with the same seeds
+
+Kind = tuple[dict[str, Rule], Template]  # all that decides what a block computes from its weights
 
 
-class Task(Protocol):
-    """A model and its loss, for one layout and precision. The GPT is one; a user's Flax module is another.
+class Task:
+    """Raises InputError if the layout would change the run.
+
+    Args:
+      declared, policy: each parameter, and its dtype rule, by name.
+      own_values: from the seed to the initial values of those that are not `drawn`. It is traced under a sharded `jit`.
+      any_policy: place the blocks so that the stored form suits any dtype rules, as an audit needs.
 
     Attributes:
       partition: the declared parameters, whether each trains, and where it lives.
-      policy: the dtype rule of each parameter, by name.
-      constants: the model's arrays that are neither trained nor saved, by name.
-      example: the `jax.ShapeDtypeStruct`s of one row of a batch.
     """
 
-    partition: Partition
-    policy: dict[str, Rule]
-    constants: Arrays
-    example: Batch
+    def __init__(
+        self,
+        cut: Cut,
+        objective: Objective,
+        declared: Mapping[str, Declared],
+        policy: dict[str, Rule],
+        own_values: Callable[[Array], Arrays],
+        layout: Layout,
+        platform: str,
+        any_policy: bool = False,
+    ) -> None:
+        self.cut, self.objective, self.policy, self._own_values = cut, objective, policy, own_values
+        count = len(cut.blocks)
+        _require_fit(layout, count, objective.length, cut)
+        self.kinds: list[Kind] = list(zip(by_block(policy, count), cut.blocks, strict=True))
+        # On CPU a branch's collectives could overlap those of the next slot (`spmd.ordering`).
+        lone_branches = platform == "cpu" and layout.mesh.pipe > 1
+        kinds = tuple(range(count)) if any_policy else numbered(self.kinds)
+        self.partition = Partition(declared, layout, kinds, lone_branches)
+        split = {axis for leaf in self.partition.stored.values() for axes in leaf.splits for axis in axes}
+        for axis, layers in {"tensor": "none of jaxhp.layers", "expert": "no jaxhp.layers.Experts"}.items():
+            if layout.mesh.sizes[axis] > 1 and axis not in split:
+                raise InputError(
+                    f"the mesh's {axis} axis is {layout.mesh.sizes[axis]}, but the model has {layers}, which alone "
+                    "split over it. Build it from those, or give the devices to data or fsdp."
+                )
 
     def initial_params(self, seed: Array) -> Arrays:
-        """Returns the float32 parameters before step 1, in stored form. It is traced under a `jit` that shards them."""
-
-    def stages(self, shared: Weights, training: bool) -> Stages:
-        """Returns the loss, cut for the pipeline. It is called inside `shard_map`.
-
-        Args:
-          shared: the weights outside the blocks, for anything that needs no gradient.
-          training: False for validation.
-        """
+        """The float32 parameters before step 1, in stored form. Call it under a `jit` that shards them."""
+        stored = self.partition.stored
+        own = {} if all(leaf.declared.drawn for leaf in stored.values()) else self._own_values(seed)
+        return {key: draw(leaf, seed) if leaf.declared.drawn else leaf.stack(own, jnp) for key, leaf in stored.items()}
 
     def has_inner_loops(self, training: bool) -> bool:
         """Whether its stages hold a loop or a branch with collectives inside (see `spmd.ordering`)."""
-
-    def module(self, params: Arrays) -> nnx.Module:
-        """Returns the Flax model with these whole parameters, by name, ready for inference."""
-
-    def describe(self) -> dict[str, str]:
-        """Returns the rows about the model that a run prints as it opens, by their heading."""
+        return self.cut.has_loops(self.partition.layout, self.objective.length, training)
 
 
-def require_metric_names(names: Iterable[object], taken: tuple[str, ...] = ()) -> None:
-    """`taken` are the names that the task logs itself."""
-    for name in names:
-        if not isinstance(name, str) or name in RESERVED + taken or name.startswith("val_"):
-            raise InputError(
-                f"a metric is named {name!r}, but a name must be text, not begin with val_, and be none of jaxhp's "
-                f"own: {', '.join(sorted(RESERVED + taken))}."
-            )
+class Stages:
+    """A task as the pipeline runs it, inside `shard_map`. It makes each part's `Call`, and gathers what blocks report.
+
+    Args:
+      shared: the weights outside the blocks, for anything that needs no gradient.
+      training: False for validation.
+    """
+
+    def __init__(self, task: Task, shared: Weights, training: bool) -> None:
+        self._task, self._cut, self._objective, self._shared = task, task.cut, task.objective, shared
+        self.runs_user_code, layout = task.cut.runs_user_code, task.partition.layout
+        residual, deterministic = Residual(layout.sequence), is_deterministic(layout.exact)
+        self._new_call = partial(Call, self._objective.length, training, residual=residual, deterministic=deterministic)
+        self._stack = Stack(task.partition, task.kinds, self._block, task.cut.products, self.runs_user_code)
+
+    def embed(self, shared: Weights, microbatch: Microbatch) -> Stream:
+        return self._cut.embed(shared, self._objective.given(microbatch.rows).inputs, self._call(microbatch))
+
+    def stage(
+        self, slots: list[Weights], x: Stream, microbatch: Microbatch, chunk: Array
+    ) -> tuple[tuple[Stream, Array], Statistics]:
+        """Runs one of this stage's chunks of blocks. Returns `(y, a summed loss of its own), statistics`."""
+        if not self._cut.blocks:
+            return (x, jnp.zeros(())), Statistics({}, {})
+        given = self._objective.given(microbatch.rows)
+        beside = self._cut.beside(self._shared, given.inputs, x, self._call(microbatch))
+        extras = given._replace(inputs=None), microbatch.steps, beside
+        y, statistics = self._stack.run(slots, x, chunk, microbatch.seeds, extras)
+        own_loss = statistics.sums.pop("loss", Mean(jnp.zeros(()), jnp.zeros(())))
+        return (y, own_loss[0].sum()), statistics
+
+    def head(self, shared: Weights, y: Stream, microbatch: Microbatch, factor: Array) -> tuple[Array, Means]:
+        call = replace(self._call(microbatch), site=READ_OUT_SITE)
+        output = self._cut.read_out(shared, self._objective.given(microbatch.rows).inputs, y, call)
+        return self._objective(output, microbatch.rows, call, factor)
+
+    def _call(self, microbatch: Microbatch) -> Call:
+        given = self._objective.given(microbatch.rows)
+        return self._new_call(microbatch.steps, microbatch.seeds, given.documents, given.real)
+
+    def _block(
+        self, kind: Kind, weights: Weights, x: Stream, seeds: Array, extras: Extras
+    ) -> tuple[Stream, Statistics]:
+        (rules, block), (given, steps, beside) = kind, extras
+        call = self._new_call(steps, seeds, given.documents, given.real, site=1, reports={})
+        y = self._cut.block(
+            block, {name: weight.under(rules[name]) for name, weight in weights.items()}, x, beside, call
+        )
+        return y, Statistics(call.peaks, _reported(call, given.counts))
+
+
+def _reported(call: Call, counts: Array) -> Means:
+    """A block's metrics on this device, and as "loss" what it adds to that. `counts` weighs the examples."""
+    assert call.reports is not None
+    found: Means = {}
+    own_loss = []
+    for name, reports in call.reports.items():
+        each = [_by_example(name, reported, counts) for reported, _ in reports]
+        together = jax.tree.map(lambda *parts: jax.lax.stop_gradient(jnp.concatenate(parts)), *each)
+        found[name] = joined(together, jnp.tile(counts != 0, len(each)))
+        weights = [weight for _, weight in reports]
+        own_loss += [(one[0] * w).sum() for one, w in zip(each, weights, strict=True) if isinstance(w, Array) or w]
+    return found | ({"loss": Mean(reduce(jnp.add, own_loss), jnp.zeros(()))} if own_loss else {})
+
+
+def _by_example(name: str, reported: Array | Metric, counts: Array) -> Metric:
+    """This device's share. It has the same positions as its `tensor` neighbours, or a part of them."""
+    parts, axes = reported if isinstance(reported, Mean | Max) else (reported, 1), ("context", "tensor")
+    if jnp.shape(parts[0]) != counts.shape:
+        raise InputError(f"{name} has the shape {jnp.shape(parts[0])}, but must have one value for each example.")
+    value, count = (c.vary(jnp.broadcast_to(jnp.asarray(part, jnp.float32), counts.shape), axes) for part in parts)
+    if isinstance(reported, Max):
+        return Max(value, count / c.size(axes))
+    share = 1 if isinstance(reported, Mean) else counts / c.size(axes)
+    return Mean(value * share, count * share)
+
+
+def _require_fit(layout: Layout, blocks: int, length: int, cut: Cut) -> None:
+    cut.require_fit(layout)
+    mesh = layout.mesh
+    if mesh.pipe > 1 and blocks < mesh.pipe * layout.interleave:
+        raise InputError(
+            f"the model has {blocks} blocks, so the mesh's pipe axis times parallel.interleave must be "
+            f"{blocks} or less."
+        )
+    if length % (parts := mesh.context * (mesh.tensor if layout.sequence else 1)):
+        raise InputError(
+            f"model.context is {length}, but must be a multiple of the {parts} devices that share a window."
+        )

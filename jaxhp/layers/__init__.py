@@ -1,12 +1,21 @@
-"""Flax NNX layers that split their weights over the mesh's `tensor` axis.
+"""Flax NNX layers that split their weights and their work over the mesh.
 
-Each takes whole arrays and returns whole arrays, so they mix freely with Flax's own layers and with plain JAX. Outside
-a jaxhp run they are ordinary layers.
+Called with no `Call`, a layer takes whole arrays and returns whole arrays, so it mixes freely with Flax's own layers
+and with plain JAX. In a `jaxhp.Model` each is passed the call. Outside a jaxhp run they are ordinary layers.
 """
 
+from jaxhp.layers.attention.kernels import AttentionShape
 from jaxhp.layers.attention.layer import Attention
 from jaxhp.layers.embed import Embed
+from jaxhp.layers.experts import Experts
 from jaxhp.layers.linear import Linear
+from jaxhp.layers.logits import Logits
 from jaxhp.layers.mlp import MLP
+from jaxhp.layers.norms import LayerNorm, RMSNorm
+from jaxhp.layers.per_example import PerExample
+from jaxhp.layers.vocabulary import PositionEmbedding, TokenEmbedding
 
-__all__ = ["MLP", "Attention", "Embed", "Linear"]
+__all__ = [
+    "MLP", "Attention", "AttentionShape", "Embed", "Experts", "LayerNorm", "Linear", "Logits", "PerExample",
+    "PositionEmbedding", "RMSNorm", "TokenEmbedding",
+]  # fmt: skip

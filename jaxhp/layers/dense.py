@@ -7,27 +7,23 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import DTypeLike
 
-from jaxhp.core.parameters import declare
-from jaxhp.core.weights import Weight, add_bias, dense
+from jaxhp.base.errors import InputError
+from jaxhp.core.call import Call
+from jaxhp.core.parameters import Layer, declare
+from jaxhp.core.spmd.tensor import Residual
+from jaxhp.core.weights import PRODUCT, Weight, add_bias, dense
 from jaxhp.layers.rows_product import rows_product
 
 INIT_STD = 0.02
-PRODUCT = "product"  # the name under which selective recompute keeps a dense layer's output
 
-
-class Layer(nnx.Module):
-    dtype: DTypeLike | None = None  # as in Flax's layers: the dtype to compute in, where a parameter is a plain array
-
-    def weight(self, parameter: nnx.Param) -> Weight:
-        value = parameter.get_value()
-        return value if isinstance(value, Weight) else Weight.plain(value, self.dtype)
+Axis = tuple[str, int]  # a logical axis and its length
 
 
 class Dense(Layer):
     """`x @ kernel + bias`. With a leading `expert` axis, a kernel for each expert, on `[expert, token, channel]`."""
 
+    takes_adapter = True
     lora_scale: float | None = None  # with an adapter, the kernel is in effect `kernel + lora_scale * lora_a @ lora_b`
 
     def __init__(self, bias: bool, std: float = INIT_STD, rngs: nnx.Rngs | None = None, **axes: int) -> None:
@@ -36,11 +32,9 @@ class Dense(Layer):
         self.bias = declare(0.0, 0.0, rngs, **{output: axes[output]}) if bias else None
 
     def add_adapter(self, rank: int, scale: float) -> None:
-        """It adds nothing until it has trained. `lora_a` starts with the variance that `peft` gives it."""
         kernel = self.kernel.get_metadata()["declared"]
         *experts, inward, outward = zip(kernel.axes, kernel.shape, strict=True)
-        self.lora_a = declare(0.0, (3 * kernel.shape[-2]) ** -0.5, None, **dict([*experts, inward, ("rank", rank)]))
-        self.lora_b = declare(0.0, 0.0, None, **dict([*experts, ("rank", rank), outward]))
+        self.lora_a, self.lora_b = factors(dict(experts), inward, outward, rank)
         self.lora_scale = scale
 
     @property
@@ -70,13 +64,17 @@ class Dense(Layer):
         return y.reshape(*x.shape[:-1], -1)
 
 
-def is_adapter(name: str) -> bool:
-    """Whether the parameter of this name is LoRA's: a factor, or the change to some rows of a table."""
-    return is_factor(name) or name.endswith(".lora_rows")
+def factors(outer: dict[str, int], inward: Axis, outward: Axis, rank: int) -> tuple[nnx.Param, nnx.Param]:
+    """LoRA's. They add nothing until they have trained. The first starts with the variance that `peft` gives it."""
+    a, b = outer | dict([inward, ("rank", rank)]), outer | dict([("rank", rank), outward])
+    return declare(0.0, (3 * inward[1]) ** -0.5, None, **a), declare(0.0, 0.0, None, **b)
 
 
-def is_factor(name: str) -> bool:
-    return name.endswith((".lora_a", ".lora_b"))
+def residual_of(call: Call | None, layer: Dense) -> Residual:
+    """How the stream lies on the mesh. Only a `Model` binds `Weight`s, and there the layer must be told."""
+    if call is None and isinstance(layer.kernel.get_value(), Weight):
+        raise InputError("in a jaxhp.Model, jaxhp's layers must be passed the call: `layer(x, call)`.")
+    return call.residual if call else Residual()
 
 
 def widest(*layers: Dense | None) -> np.dtype:

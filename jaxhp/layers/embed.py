@@ -3,15 +3,15 @@
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxhp.core.parameters import declare
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.tensor import require_divisible
 from jaxhp.core.weights import product
-from jaxhp.layers.dense import Layer
 
 
-class Embed(Layer):
+class Embed(nnx.Module):
     """A table of vectors, like `nnx.Embed`. Each `tensor` device holds some of the features of every row.
 
     Args:
@@ -19,6 +19,8 @@ class Embed(Layer):
       features: the size of each, which the `tensor` axis must divide.
       rngs: draws the table, which is normal with a variance of `1 / features`.
     """
+
+    dtype: DTypeLike | None = None  # to compute in, as in Flax's layers
 
     def __init__(self, num_embeddings: int, features: int, *, rngs: nnx.Rngs) -> None:
         self.embedding = declare(0.0, features**-0.5, rngs, rows=num_embeddings, hidden=features)

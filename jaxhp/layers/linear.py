@@ -3,8 +3,9 @@
 from flax import nnx
 from jax import Array
 
+from jaxhp.core.call import Call
 from jaxhp.core.spmd import collectives as c
-from jaxhp.layers.dense import Dense
+from jaxhp.layers.dense import Dense, residual_of
 
 
 class Linear(Dense):
@@ -21,7 +22,8 @@ class Linear(Dense):
         super().__init__(use_bias, in_features**-0.5, rngs, width=in_features, hidden=out_features)
         self.out_features = out_features
 
-    def __call__(self, x: Array) -> Array:  # type: ignore[override]
-        """From `[..., in_features]` to `[..., out_features]`."""
-        columns = super().__call__(c.vary(x, "tensor"))
-        return c.gather(columns, "tensor", -1, to="invarying")[..., : self.out_features]
+    def __call__(self, x: Array, call: Call | None = None) -> Array:  # type: ignore[override]
+        """From `[..., in_features]` to `[..., out_features]`. In a `Model`, pass the `call`."""
+        residual = residual_of(call, self)
+        columns = super().__call__(residual.enter(x))
+        return residual.own(c.gather(columns, "tensor", -1, to="invarying")[..., : self.out_features])

@@ -1,76 +1,63 @@
 """The logits and their cross-entropy, in chunks of tokens, with the vocabulary split over `pipe` and `tensor`."""
 
-import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array, lax
 
-from jaxhp.base.config.layout import round_up
+from jaxhp.base.arithmetic import round_up
+from jaxhp.base.errors import InputError
+from jaxhp.core.call import Call
+from jaxhp.core.parameters import Layer
 from jaxhp.core.precision.policy import FLOAT32
+from jaxhp.core.protocols import Losses, TokenOutput
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.tensor import Residual
 from jaxhp.core.weights import Weight, dense, product
-from jaxhp.layers.vocabulary import first_row
-
-# Each chunk reads the table and adds to its whole gradient, so a chunk should have many times the table's entries.
-# Within these bounds on its logits, it has up to that many.
-CHUNK_TABLES, LEAST_CHUNK_LOGITS, MOST_CHUNK_LOGITS = 24, 2**25, 2**30
+from jaxhp.layers.vocabulary import TokenEmbedding, first_row, loss_chunks
 
 
-def loss_chunks(tokens: int, rows: int, width: int) -> int:
-    """How many parts a microbatch's logits are computed in, where a device holds `rows` of the vocabulary."""
-    logits = min(max(CHUNK_TABLES * rows * width, LEAST_CHUNK_LOGITS), MOST_CHUNK_LOGITS)
-    needed = math.ceil(tokens * rows / logits)
-    return 1 << (needed - 1).bit_length()  # a power of two is likely to divide the tokens
+class Logits(Layer):
+    """A `Model`'s output layer, which finds the loss a chunk of tokens at a time, and never holds all the logits.
+
+    It has no parameters, so a precision rule on it sets the dtype in which training stores the logits. Their softmax is
+    always float32.
+    """
+
+    chunks = staticmethod(loss_chunks)
+
+    def __call__(self, x: Array, table: TokenEmbedding, call: Call) -> TokenOutput:
+        """What `read_out` returns: the product of the stream `x` with each row of the `table`."""
+        if not isinstance(table, TokenEmbedding):
+            raise InputError(f"Logits is given a {type(table).__name__}, but its table must be a TokenEmbedding.")
+        dtype = jnp.dtype(self.dtype or FLOAT32) if call.training else FLOAT32
+        return _Product(x, table.table, table.vocab, call.residual, dtype)
 
 
-class Losses(NamedTuple):
-    total: Array
-    z_loss: Array  # the part of it that is
-    right: Array  # how many targets are the likeliest token. One that ties with others counts for its share
+@dataclass(frozen=True)
+class _Product:
+    """A `TokenOutput`."""
 
+    hidden: Array
+    table: Weight
+    vocab: int  # rows past this are padding, and get no probability
+    residual: Residual
+    dtype: np.dtype
 
-class Logits(nnx.Module):
-    """The output layer, given its table. It has no parameters, so a precision rule on it sets the logits' dtype."""
-
-    def __init__(self, vocab: int) -> None:
-        self.vocab = vocab  # rows past this are padding, and get no probability
-
-    def __call__(self, x: Array, table: Weight) -> Array:
-        """Float32 `[batch, position, vocab]`, on one device."""
-        return dense("btd,vd->btv", x, table, FLOAT32)
-
-    def whole(self, x: Array, table: Weight, residual: Residual) -> Array:
-        """The same on a mesh: every device gathers all of them."""
-        logits = self(residual.enter_vocab(x.astype(table.dtype)), table)
+    def whole(self) -> Array:
+        x = self.residual.enter_vocab(self.hidden.astype(self.table.dtype))
+        logits = dense("btd,vd->btv", x, self.table, FLOAT32)
         for axis in reversed(c.VOCAB):
             logits = c.gather(logits, axis, -1, to="invarying")
         return logits[..., : self.vocab]
 
-    def losses(
-        self,
-        x: Array,
-        table: Weight,
-        targets: Array,
-        loss_weights: Array,
-        residual: Residual,
-        dtype: np.dtype,
-        z_weight: float = 0,
-    ) -> Losses:
-        """The targets' losses times their weights, summed. Only that has a gradient.
-
-        A target's loss is its cross-entropy, plus `z_weight` times the square of the logits' log-sum-exp (Chowdhery et
-        al., 2022). Put any loss scale in `loss_weights`: see `_forward`. The logits are stored in `dtype`. Their
-        softmax is always float32.
-        """
-        table = table.whole()
-        x = residual.enter_vocab(x.astype(table.dtype))
+    def cross_entropy(self, targets: Array, weights: Array, z_weight: float) -> Losses:
+        table = self.table.whole()
+        x = self.residual.enter_vocab(self.hidden.astype(table.dtype))
         chunks = loss_chunks(targets.size, *table.value.shape)
         padding = round_up(targets.size, chunks) - targets.size  # tokens of weight zero
 
@@ -80,8 +67,8 @@ class Logits(nnx.Module):
             flat = jnp.pad(flat, [(0, padding)] + [(0, 0)] * (flat.ndim - 1))
             return flat.reshape(chunks, -1, *flat.shape[1:])
 
-        softmax = _Softmax(self.vocab, dtype if dtype == table.dtype else FLOAT32, z_weight)
-        losses = _losses(softmax, table, chunked(x), chunked(targets), chunked(loss_weights))
+        softmax = _Softmax(self.vocab, self.dtype if self.dtype == table.dtype else FLOAT32, z_weight)
+        losses = _losses(softmax, table, chunked(x), chunked(targets), chunked(weights))
         return lax.stop_gradient(losses)._replace(total=losses.total)
 
 

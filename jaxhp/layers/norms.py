@@ -4,12 +4,12 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array, lax
 
-from jaxhp.core.parameters import declare
+from jaxhp.core.parameters import Layer, declare
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.weights import read
-from jaxhp.layers.dense import Layer
 
 
 class Norm(Layer):
@@ -17,15 +17,16 @@ class Norm(Layer):
 
     fp32_params = True
 
-    def __init__(self, width: int, eps: float, centred: bool, offset: float = 0.0) -> None:
-        self.scale = declare(mean=1.0 - offset, width=width)
-        self.bias = declare(width=width) if centred else None
+    def __init__(self, width: int, eps: float, centred: bool, offset: float, rngs: nnx.Rngs | None) -> None:
+        self.scale = declare(1.0 - offset, 0.0, rngs, width=width)
+        self.bias = declare(0.0, 0.0, rngs, width=width) if centred else None
         self.eps, self.offset = eps, offset
 
     def __call__(self, x: Array) -> Array:
-        centred = self.bias is not None
-        y = _normalize(centred, self.eps, x, self._factor()[None, None])
-        return y if self.bias is None else y + read(self.weight(self.bias))[None, None]
+        """Normalizes the last dimension."""
+        rows = x.reshape(len(x) if x.ndim > 1 else 1, -1, x.shape[-1])
+        y = _normalize(self.bias is not None, self.eps, rows, self._factor()[None, None])
+        return (y if self.bias is None else y + read(self.weight(self.bias))[None, None]).reshape(x.shape)
 
     def _factor(self) -> Array:
         scale = read(self.weight(self.scale))
@@ -33,20 +34,32 @@ class Norm(Layer):
 
 
 class LayerNorm(Norm):
-    def __init__(self, width: int, eps: float) -> None:
-        super().__init__(width, eps, centred=True)
+    """LayerNorm, with a scale and a bias. It returns float32, and keeps only its input for the backward pass.
+
+    Args:
+      width: the size of the input's last dimension.
+      eps: added to the variance.
+      rngs: without it, the layer has values only in a run.
+    """
+
+    def __init__(self, width: int, eps: float = 1e-5, *, rngs: nnx.Rngs | None = None) -> None:
+        super().__init__(width, eps, True, 0.0, rngs)
 
 
 class RMSNorm(Norm):
-    def __init__(self, width: int, eps: float, offset: float = 0.0) -> None:
-        super().__init__(width, eps, centred=False, offset=offset)
+    """RMSNorm. It returns float32, and keeps only its input for the backward pass.
+
+    Args:
+      width, eps, rngs: as for `LayerNorm`.
+      offset: is added to the scale, which starts at `1 - offset`. Gemma has 1.
+    """
+
+    def __init__(self, width: int, eps: float = 1e-5, offset: float = 0.0, *, rngs: nnx.Rngs | None = None) -> None:
+        super().__init__(width, eps, False, offset, rngs)
 
 
 class HeadNorm(RMSNorm):
     """Over the channels of each head of `[batch, position, head, channel]`, with one scale for all the heads."""
-
-    def __call__(self, x: Array) -> Array:
-        return super().__call__(x.reshape(len(x), -1, x.shape[-1])).reshape(x.shape)
 
     def _factor(self) -> Array:
         return c.vary(super()._factor(), "tensor")  # so that its gradient is summed over the devices' heads

@@ -1,71 +1,61 @@
-"""A user's MLP inside the GPT's blocks."""
+"""Any Flax module as a layer of a `Model`."""
 
-from collections.abc import Callable
-from typing import Any, cast
-
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxhp.base.config.layout import Layout
 from jaxhp.base.errors import InputError
-from jaxhp.core.build import initial_parameters, without_weights
-from jaxhp.core.call import LayerCall
-from jaxhp.core.parameters import declarations, parameters
+from jaxhp.core.call import Call
+from jaxhp.core.parameters import Layer, parameters
+from jaxhp.core.per_example.refusals import require_stateless
 from jaxhp.core.per_example.template import Template
-from jaxhp.core.precision.casting import decorate
-from jaxhp.core.weights import Arrays
-from jaxhp.engine.per_example.refusals import require_stateless
-from jaxhp.models.architecture import Architecture
+from jaxhp.core.spmd import noise
+from jaxhp.core.spmd.context import all_positions, own_positions
 
 
-class OwnMLP(nnx.Module):
-    """Calls the user's `module` on each sequence alone."""
+class PerExample(Layer):
+    """Calls `module` on each whole sequence alone, so that it may be any Flax code, and no layout changes its result.
+
+    The module follows the dtype policy, and may have random streams. Each `context` device computes all of it.
+
+    Args:
+      module: from `[position, width]` to `[position, any width]`.
+
+    Example:
+      >>> mix = jaxhp.layers.PerExample(nnx.Conv(64, 64, 3, padding="CAUSAL", rngs=nnx.Rngs(0)))
+    """
+
+    runs_user_code = wraps_module = True
 
     def __init__(self, module: nnx.Module) -> None:
+        if not isinstance(module, nnx.Module):
+            raise InputError(f"a layer of your own is a {type(module).__name__}, but must be an nnx.Module.")
         self.module = module
 
-    def __call__(self, x: Array, call: LayerCall) -> Array:
+    def __call__(self, x: Array, call: Call, *more: Array) -> Array:
+        """`module(x, *more)`. Each of `more` is `[example or 1, position, ...]`, as `call.positions` is."""
+        if call.residual.by_position:
+            raise InputError("parallel.sequence is on, but a PerExample layer needs whole sequences. Turn it off.")
+        if call.capacity:
+            raise InputError("a PerExample layer keeps no state between tokens, so the model cannot generate.")
         seeds = jnp.zeros(len(x), jnp.uint32) if call.seeds is None else call.seeds
-        y = Template(self.module).on_each_example(_apply, parameters(self.module), seeds, call.training, x)
-        return call.watch("mlp", y)
+        seeds, call.streams = noise.fold(seeds, call.streams) if call.streams else seeds, call.streams + 1
+        inputs = [all_positions(jnp.broadcast_to(one, (len(x), *one.shape[1:]))) for one in (x, *more)]
+        y = Template(self.module).on_each_example(_apply, parameters(self.module), seeds, call.training, inputs)
+        return call.watcher(self)(own_positions(y))
+
+    def has_loops(self, layout: Layout, length: int, training: bool) -> bool:
+        return layout.mesh.tensor > 1  # the module may call jaxhp's layers in a scan of its own
 
 
-class OwnMLPs:
-    """Builds one for each layer with the user's `build(width, rngs)`."""
-
-    def __init__(self, build: Callable[[int, nnx.Rngs], nnx.Module], arch: Architecture, seed: int) -> None:
-        def build_all(rngs: nnx.Rngs) -> nnx.Module:
-            modules = [build(arch.width, rngs) for _ in range(arch.layers)]
-            if not isinstance(modules[0], nnx.Module):
-                raise InputError(f"mlp returns a {type(modules[0]).__name__}, but must return an nnx.Module.")
-            return nnx.List(modules)
-
-        self._build_all = build_all
-        self._modules = cast(nnx.List, without_weights(build_all, seed))
-        first = self._modules[0]
-        alike = all(declarations(module) == declarations(first) for module in self._modules)
-        if not alike or len(declarations(self._modules)) != arch.layers * len(declarations(first)):
-            raise InputError("mlp must build a new module on each call, and all with parameters of the same shapes.")
-        sequence = jnp.zeros((arch.context, arch.width))
-        require_stateless(first, _apply, sequence)
-
-    def layers(self) -> list[nnx.Module]:
-        """With no weights."""
-        return [OwnMLP(nnx.clone(module)) for module in self._modules]
-
-    def initial_parameters(self, seed: Array) -> Arrays:
-        """By their names in the GPT."""
-        by_layer = initial_parameters(self._build_all, seed)  # such as `3.up.kernel`
-        return {"blocks." + name.replace(".", ".mlp.module.", 1): value for name, value in by_layer.items()}
-
-    def decorate_in(self, gpt: Any, *rules: Any) -> None:
-        """Applies the dtype policy to the user's modules. The GPT's own layers follow it by their `Weight`s."""
-        for block, decorated in zip(gpt.blocks, decorate(nnx.clone(gpt), *rules).blocks, strict=True):
-            block.mlp.module = decorated.mlp.module
-
-
-def _apply(module: Any, x: Array) -> Array:
-    y = module(x)
-    if jnp.shape(y) != x.shape:
-        raise InputError(f"your mlp returns the shape {jnp.shape(y)}, but must return that of its input, {x.shape}.")
+def _apply(module: nnx.Module, inputs: list[Array]) -> Array:
+    require_stateless(module, lambda module, inputs: module(*inputs), inputs)  # type: ignore[operator]
+    y = module(*inputs)  # type: ignore[operator]
+    if not isinstance(y, Array) or y.shape[:1] != inputs[0].shape[:1] or y.ndim != inputs[0].ndim:
+        raise InputError(
+            f"your {type(module).__name__} returns the shape {jax.tree.map(jnp.shape, y)}, but must return a row for "
+            f"each of its input, {inputs[0].shape}."
+        )
     return y

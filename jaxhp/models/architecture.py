@@ -1,26 +1,13 @@
 """The shape of the model, with every blank filled."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from jaxhp.base.arithmetic import divisors, one_of, round_up
 from jaxhp.base.config.families import FAMILIES, FamilyName, Traits
 from jaxhp.base.config.settings import ModelSettings
 from jaxhp.base.errors import InputError
-
-
-class RopeScaling(NamedTuple):
-    kind: str
-    factor: float
-    original_context: int
-    low_freq_factor: float
-    high_freq_factor: float
-
-
-class Rope(NamedTuple):
-    theta: float
-    scaling: RopeScaling | None
+from jaxhp.core.outline import Rope, RopeScaling, vocabulary
 
 
 class LayerAttention(NamedTuple):
@@ -104,14 +91,7 @@ class Architecture:
 def resolve_architecture(
     model: ModelSettings, tokenizer_vocab: int | None, separate_documents: bool = False
 ) -> Architecture:
-    vocab = model.vocab or tokenizer_vocab
-    if vocab is None:
-        raise InputError("data.tokenizer is none, so the vocabulary size is unknown. Give it with --model.vocab.")
-    if vocab < (tokenizer_vocab or 0):
-        raise InputError(
-            f"model.vocab is {vocab}, but the tokenizer has {tokenizer_vocab} tokens. "
-            "Use a smaller tokenizer, or for a new model leave model.vocab out."
-        )
+    vocab = vocabulary(model, tokenizer_vocab)
     scaling = RopeScaling(**model.rope_scaling.model_dump()) if model.rope_scaling.kind else None
     filled: dict[str, Any] = model.model_dump() | blanks(model) | model.model_dump(exclude_none=True)
     filled |= {"vocab": vocab, "rope_scaling": scaling}
@@ -139,20 +119,6 @@ def blanks(model: ModelSettings) -> dict[str, Any]:
         "normalize_gates": model.experts_per_token > 1,  # a lone gate would be 1, and teach the router nothing
         **family.blanks,
     }
-
-
-def round_up(number: int, multiple: int) -> int:
-    return (number + multiple - 1) // multiple * multiple
-
-
-def divisors(number: int) -> list[int]:
-    small = [n for n in range(1, math.isqrt(number) + 1) if number % n == 0]
-    return sorted({*small, *(number // n for n in small)})
-
-
-def one_of(sizes: Sequence[int]) -> str:
-    """Offers sizes in a message."""
-    return f"one of {', '.join(map(str, sizes))}" if len(sizes) > 1 else str(sizes[0])
 
 
 def _require_multiple(key: str, value: int, of: str, divisor: int, fix: str) -> None:

@@ -2,22 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
-
-from jax import Array
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from jaxhp.base.errors import InputError
+from jaxhp.models.architecture import Architecture
 
 if TYPE_CHECKING:
     from flax import nnx
-
-
-class Outputs(NamedTuple):
-    """What a loss term is given, for one sequence. Whatever it does not read is not computed."""
-
-    hidden: Array  # float32 [position, width], after the final norm
-    logits: Array  # float32 [position, vocab]
-    targets: Array  # int32 [position]
+    from jax import Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +26,7 @@ class CustomGPT:
         with a sliding window or separate documents needs it to.
       mlp: `mlp(width, rngs)` builds an `nnx.Module` for each block, which is called on `[position, width]`.
       loss_terms: functions to add to the loss, by the name under which each is logged. Each gets an object with the
-        sequence's `hidden`, `logits` and `targets`, and returns a value for each position, or one for all.
+        sequence's `hidden`, `logits`, `targets` and `step`, and returns a value for each position, or one for all.
 
     Example:
       >>> def z_loss(outputs):
@@ -41,9 +34,9 @@ class CustomGPT:
       >>> jaxhp.train(config, model=jaxhp.CustomGPT(loss_terms={"z_loss": z_loss}))
     """
 
-    attention: Callable[..., Array] | None = None
+    attention: "Callable[..., Array] | None" = None
     mlp: "Callable[[int, nnx.Rngs], nnx.Module] | None" = None
-    loss_terms: Mapping[str, Callable[[Outputs], Array]] = field(default_factory=dict)
+    loss_terms: "Mapping[str, Callable[[Any], Array]]" = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.loss_terms, Mapping):
@@ -57,3 +50,15 @@ class CustomGPT:
     @property
     def replaced(self) -> frozenset[str]:
         return frozenset(name for name, part in vars(self).items() if part)
+
+    def builder(self, arch: Architecture) -> "Callable[..., nnx.Module]":
+        from flax import nnx  # a refusal of bad input should not wait for it
+
+        from jaxhp.models.gpt import GPT
+
+        if isinstance(self.attention, nnx.Module):
+            raise InputError(
+                "a CustomGPT's attention must be a function, with no parameters. For one that has some, build your own "
+                "model with jaxhp.layers.Attention(attend=module)."
+            )
+        return partial(GPT, arch, self.attention, self.mlp)

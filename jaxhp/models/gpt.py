@@ -1,101 +1,149 @@
-"""The GPT (Radford et al., 2019), with the traits of its family (`config.families`)."""
+"""The GPT (Radford et al., 2019), with the traits of its family (`config.families`). It is a `Model` like any other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import jax.numpy as jnp
+import jax
 from flax import nnx
 from jax import Array, lax
-from jax.typing import DTypeLike
 
-from jaxhp.core.call import LayerCall, Site
-from jaxhp.core.weights import Weight
-from jaxhp.layers.attention.causal import Attention
-from jaxhp.layers.attention.layer import Attend
-from jaxhp.layers.dense import INIT_STD
-from jaxhp.layers.experts import Experts
-from jaxhp.layers.gpt_mlp import MLP
-from jaxhp.layers.logits import Logits
-from jaxhp.layers.norms import LayerNorm, Norm, RMSNorm
-from jaxhp.layers.vocabulary import PositionEmbedding, TokenEmbedding
-from jaxhp.models.architecture import Architecture
+from jaxhp.base.config.flat import Flat, build
+from jaxhp.base.errors import InputError
+from jaxhp.core.protocols import Call, Model, TokenOutput
+from jaxhp.layers import (
+    MLP,
+    Attention,
+    Experts,
+    LayerNorm,
+    Logits,
+    PerExample,
+    PositionEmbedding,
+    RMSNorm,
+    TokenEmbedding,
+)
+from jaxhp.models.architecture import Architecture, resolve_architecture
 
-
-def _norm(arch: Architecture) -> Norm:
-    if arch.traits.layer_norm:
-        return LayerNorm(arch.width, arch.norm_eps)
-    return RMSNorm(arch.width, arch.norm_eps, arch.traits.norm_offset)
-
-
-class Block(nnx.Module):
-    def __init__(self, arch: Architecture, layer: int, attend: Attend | None, mlp: nnx.Module | None) -> None:
-        out_std = INIT_STD / (2 * arch.layers) ** 0.5  # so that the stream's variance does not grow with depth
-        self.attn_norm = _norm(arch)
-        self.attn = Attention(arch, layer, out_std, attend)
-        self.attn_post_norm = _norm(arch) if arch.traits.post_norms else None
-        self.mlp_norm = _norm(arch)
-        self.mlp: Any = mlp or (Experts if arch.experts else MLP)(arch, out_std)
-        self.mlp_post_norm = _norm(arch) if arch.traits.post_norms else None
-        self.dropout = arch.dropout
-
-    def __call__(self, x: Array, call: LayerCall) -> Array:
-        x = self._add(x, self.attn(self.attn_norm(x), call), self.attn_post_norm, call, Site.AFTER_ATTENTION)
-        return self._add(x, self.mlp(self.mlp_norm(x), call), self.mlp_post_norm, call, Site.AFTER_MLP)
-
-    def _add(self, x: Array, branch: Array, post_norm: Norm | None, call: LayerCall, site: Site) -> Array:
-        if post_norm:
-            branch = post_norm(branch).astype(x.dtype)
-        # Without the barrier cuBLAS adds the branch in place, to a copy of `x`, which the backward pass still needs.
-        return x + call.dropout(lax.optimization_barrier(branch).astype(x.dtype), self.dropout, site)
+STD = 0.02  # of the initial matrices
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu": partial(jax.nn.gelu, approximate=False), "gelu_tanh": jax.nn.gelu}
 
 
-class GPT(nnx.Module):
-    """Building one allocates nothing: `parameters.bind` gives it values, whole or a device's shards.
+class GPT(Model):
+    """Building one allocates nothing: a run draws its weights by their names, or a checkpoint gives them.
 
     Args:
-      attend: a user's attention.
-      mlps: a user's MLP for each block.
-      blocks: False leaves them out, for code that runs them itself.
+      attend, mlp: a user's, as in `CustomGPT`.
+      rngs: for that `mlp`.
     """
+
+    splits_positions = True
 
     def __init__(
         self,
         arch: Architecture,
-        attend: Attend | None = None,
-        mlps: Sequence[nnx.Module] | None = None,
-        blocks: bool = True,
+        attend: Callable[..., Array] | None = None,
+        mlp: Callable[[int, Any], nnx.Module] | None = None,
+        rngs: nnx.Rngs | None = None,
     ) -> None:
-        self.tokens = TokenEmbedding(arch.vocab, arch.width, arch.padding_token)
-        self.positions = PositionEmbedding(arch.max_context, arch.width) if not arch.traits.rotary else None
-        self.blocks = nnx.List(
-            [Block(arch, n, attend, mlps[n] if mlps else None) for n in range(arch.layers if blocks else 0)]
-        )
+        self.tokens = TokenEmbedding(arch.vocab, arch.width, padding_token=arch.padding_token, std=STD)
+        self.positions = None if arch.traits.rotary else PositionEmbedding(arch.max_context, arch.width, std=STD)
+        mlps = (PerExample(mlp(arch.width, rngs)) if mlp else _mlp(arch) for _ in range(arch.layers))
+        self.blocks = nnx.List([Block(arch, _attention(arch, n, attend), one) for n, one in enumerate(mlps)])  # type: ignore[assignment]
         self.final_norm = _norm(arch)
-        self.head = None if arch.tie_embeddings else TokenEmbedding(arch.vocab, arch.width)
-        self.output = Logits(arch.vocab)
+        self.head = None if arch.tie_embeddings else TokenEmbedding(arch.vocab, arch.width, std=STD)
+        self.output = Logits()
         self.embedding_scale = arch.width**0.5 if arch.traits.scaled_embedding else None
         self.dropout = arch.dropout
 
-    def __call__(self, tokens: Array) -> Array:
-        """Float32 logits for `[batch, position]` tokens, without dropout."""
-        x = self.embed(tokens, LayerCall())
-        for block in self.blocks:
-            x = block(x, LayerCall())
-        return self.logits(x)
-
-    def embed(self, tokens: Array, call: LayerCall, dtype: DTypeLike = jnp.float32) -> Array:
-        x = self.tokens(tokens, call.residual)
+    def embed(self, tokens: Array, call: Call) -> Array:
+        x = self.tokens(tokens, call)
         if self.embedding_scale:
             x = x * self.embedding_scale
         if self.positions:
-            places = call.residual.positions(x.shape[1])  # in the sequence, of the tokens that this device holds
-            x = x + self.positions(call.start + places[None] if call.positions is None else call.positions[:, places])
-        return call.dropout(x, self.dropout, Site.EMBEDDING).astype(dtype)
+            x = x + self.positions(call)
+        return call.dropout(x, self.dropout)
 
-    def logits(self, x: Array) -> Array:
-        return self.output(self.final_norm(x), self.table)
+    def read_out(self, x: Array, call: Call) -> TokenOutput:
+        return self.output(self.final_norm(x), self.head or self.tokens, call)
 
-    @property
-    def table(self) -> Weight:
-        """The output layer's weights."""
-        return (self.head or self.tokens).table
+
+class Block(nnx.Module):
+    splits_positions = True
+
+    def __init__(self, arch: Architecture, attention: Attention, mlp: MLP | PerExample) -> None:
+        self.attn_norm, self.attn = _norm(arch), attention
+        self.attn_post_norm = _norm(arch) if arch.traits.post_norms else None
+        self.mlp_norm, self.mlp = _norm(arch), mlp
+        self.mlp_post_norm = _norm(arch) if arch.traits.post_norms else None
+        self.dropout = arch.dropout
+
+    def __call__(self, x: Array, call: Call) -> Array:
+        x = self._add(x, self.attn(self.attn_norm(x), call), self.attn_post_norm, call)
+        return self._add(x, self.mlp(self.mlp_norm(x), call), self.mlp_post_norm, call)
+
+    def _add(self, x: Array, branch: Array, post_norm: LayerNorm | RMSNorm | None, call: Call) -> Array:
+        if branch.shape != x.shape:
+            raise InputError(f"your mlp returns the shape {branch.shape[1:]}, but must return that of its input.")
+        if post_norm:
+            branch = post_norm(branch).astype(x.dtype)
+        # Without the barrier cuBLAS adds the branch in place, to a copy of `x`, which the backward pass still needs.
+        return x + call.dropout(lax.optimization_barrier(branch).astype(x.dtype), self.dropout)
+
+
+def types_of(arch: Architecture) -> dict[str, jax.ShapeDtypeStruct]:
+    """Each parameter's, by name."""
+    state = nnx.to_flat_state(nnx.state(GPT(arch), nnx.Param))
+    return {".".join(map(str, path)): parameter.get_raw_value() for path, parameter in state}
+
+
+def types_for(settings: Flat) -> dict[str, jax.ShapeDtypeStruct]:
+    return types_of(resolve_architecture(build(settings).model, None))
+
+
+def _attention(arch: Architecture, layer: int, attend: Callable[..., Array] | None) -> Attention:
+    window, rope = arch.attention_of(layer)
+    return Attention(
+        arch.width,
+        arch.heads,
+        causal=attend is None,
+        kv_heads=arch.kv_heads,
+        head_width=arch.head_width,
+        rope=rope,
+        window=window,
+        qk_norm=arch.qk_norm and (arch.norm_eps, arch.traits.norm_offset),
+        score_width=arch.score_width,
+        dropout_rate=0.0 if attend else arch.attention_dropout,
+        attend=attend,
+        use_bias=arch.traits.qkv_bias,
+        out_bias=arch.traits.other_biases,
+        **_deviations(arch),
+    )
+
+
+def _mlp(arch: Architecture) -> MLP:
+    shared: dict[str, Any] = {"activation": ACTIVATIONS[arch.activation], "gated": arch.traits.gated} | _deviations(
+        arch
+    )
+    if not arch.experts:
+        return MLP(arch.width, arch.mlp_width, use_bias=arch.traits.other_biases, **shared)
+    return Experts(
+        arch.width,
+        arch.mlp_width,
+        experts=arch.experts,
+        per_token=arch.experts_per_token,
+        normalize_gates=arch.normalize_gates,
+        capacity_factor=arch.capacity_factor,
+        balance_weight=arch.balance_weight,
+        **shared,
+    )
+
+
+def _deviations(arch: Architecture) -> dict[str, Any]:
+    """What writes to the stream starts smaller, so that the stream's variance does not grow with depth."""
+    return {"std": STD, "out_std": STD / (2 * arch.layers) ** 0.5}
+
+
+def _norm(arch: Architecture) -> LayerNorm | RMSNorm:
+    if arch.traits.layer_norm:
+        return LayerNorm(arch.width, arch.norm_eps)
+    return RMSNorm(arch.width, arch.norm_eps, arch.traits.norm_offset)

@@ -20,6 +20,7 @@ from jaxhp.base.runtime.signals import deferred_signals, passed_on
 from jaxhp.base.terminal import muted, say, warn
 from jaxhp.data.sampling.examples import Indexed
 from jaxhp.models.custom import CustomGPT
+from jaxhp.run.loop.hooks import Hook
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.setup.agreement import require_same_directory, require_same_job, shared_directory
 from jaxhp.run.setup.job import Job, set_up
@@ -37,12 +38,12 @@ if TYPE_CHECKING:  # these load Flax, which a refusal of bad input should not wa
     from jaxhp.core.build import Build
     from jaxhp.core.weights import Arrays
     from jaxhp.engine.per_example.loss import Loss
-    from jaxhp.engine.step.program import Program
     from jaxhp.engine.step.step import State
+    from jaxhp.run.setup.program import Program
     from jaxhp.run.setup.start import Start
 
 
-Callback = Callable[[Mapping[str, Any]], object]
+Callback = Callable[[Mapping[str, Any]], object] | Hook
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Result:
     Attributes:
       out: the run directory, or its URL.
       step: the last step that is done.
+      finished: whether that is the run's last. Otherwise `stop_after` has stopped it.
       loss: the training loss of that step, or None if it was not finite.
       val_loss: the validation loss, or None unless that step was evaluated.
       model: the trained `nnx.Module`, in float32 and with dropout off. Its arrays stay sharded over the run's mesh.
@@ -62,11 +64,12 @@ class Result:
     step: int
     loss: float | None
     val_loss: float | None
+    finished: bool
 
     @cached_property
     def model(self) -> "nnx.Module":
         """`train` fills this in if it was given code. The built-in GPT takes no memory until it is asked for."""
-        from jaxhp.run.load.language_model import load
+        from jaxhp.run.load.load import load
 
         return load(str(RunDirectory(self.out).checkpoint(self.step))).module
 
@@ -92,15 +95,15 @@ def train(
 
     Args:
       config: a `Config`, or the path of a YAML file. Only what it sets overrides the settings stored in its `out`.
-      model: `build(rngs)`, which returns an `nnx.Module`; the `model.` and `data.` settings then do not apply. Or a
-        `CustomGPT`.
+      model: `build(rngs)`, which returns an `nnx.Module`, or a `CustomGPT`. With no `loss` the module is a
+        `jaxhp.Model`, which learns to predict the next token.
       loss: `loss(model, example)` for one example. It returns a scalar or `(summed loss, count)`, and then optionally
-        a dict of metrics, which are averaged over the examples and logged.
-      data: anything with `len` and integer indexing that gives pytrees of arrays, all of the same shapes. For the
-        built-in GPT an example is `model.context + 1` token ids.
+        a dict of metrics, which are logged. An argument `step` is given the step's number.
+      data: anything with `len` and integer indexing that gives pytrees of arrays, all of the same shapes. With no
+        `loss` an example is `model.context + 1` token ids. Without `data`, the `data.` settings give the examples.
       validation: the same, held out.
       optimizer: any optax transformation. It owns its rate and decay; `optimizer.clip_norm` applies before it.
-      callbacks: functions that process 0 calls with each step's line of metrics, in order.
+      callbacks: functions that process 0 calls with each step's line of metrics, in order, and `Hook`s.
 
     Returns:
       The run directory, the last step with its losses, and the trained model.
@@ -118,8 +121,8 @@ def train(
       >>> result = jaxhp.train(config, model=lambda rngs: nnx.Linear(8, 4, rngs=rngs), loss=loss, data=examples)
     """
     config, own = as_config(config), OwnParts(model, loss, data, validation, optimizer)
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise InputError(f"callbacks is {callbacks!r:.60}, but must be a list of functions.")
+    if not isinstance(callbacks, Sequence) or not all(callable(one) or isinstance(one, Hook) for one in callbacks):
+        raise InputError(f"callbacks is {callbacks!r:.60}, but must be a list of functions and Hooks.")
     start_runtime(config.distributed, config.platform)
     with cluster.watched(config.distributed.timeout), muted(not cluster.leads()):
         with cluster.no_timeout():  # it may tokenize
@@ -127,8 +130,10 @@ def train(
             if job.recipe.config.tensorboard:
                 require_extra("tensorboardX", "plot")
         with cluster.no_timeout():
-            require_same_job(job)
-            program = own.program(job.recipe, job.mesh)
+            require_same_job(job.recipe, job.corpus, job.tokenizer)
+            from jaxhp.run.setup.program import Program
+
+            program = Program(job.recipe, job.mesh, own)
         directory = shared_directory(job.directory)
         directory.probe()
         with directory.claimed() if cluster.leads() else nullcontext():
@@ -136,7 +141,7 @@ def train(
             step, state = _train_in(directory, job, program, callbacks)
             line = next((line for line in directory.read_metrics() if line["step"] == step), {})
         out = directory.path if isinstance(directory.path, Path) else str(directory.path)
-        result = Result(out, step, line.get("loss"), line.get("val_loss"))
+        result = Result(out, step, line.get("loss"), line.get("val_loss"), step >= job.recipe.config.steps)
         if own.names:
             vars(result)["model"] = program.module(state.params, _frozen_as_given(directory, step, program))
         if optimizer is not None:
@@ -202,13 +207,14 @@ def _train_in(
     failure = cluster.exchange(failure_at(directory, manifest) if manifest else None)[0]
     if failure:
         warn(f"the run has failed, unless its next steps work: {failure['cause']}")
+    hooks = [one for one in callbacks if isinstance(one, Hook)]
     with deferred_signals() as received, directory.followed():
         while True:
             with _opened(directory, job, start) if cluster.leads() else nullcontext() as record:
                 cluster.exchange()
-                recorders = [record, *callbacks] if record else []
+                recorders = [record, *filter(callable, callbacks)] if record else []
                 saver = Saver(job, directory, checkpointer, start)
-                loop = Loop(job, program, saver, start, recorders, received, failure)
+                loop = Loop(job, program, saver, start, recorders, hooks, received, failure)
                 loop.run()
             if not loop.rollback:
                 break

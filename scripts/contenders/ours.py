@@ -10,10 +10,9 @@ from jaxhp.base.config.layout import parse_mesh
 from jaxhp.base.config.settings import Config
 from jaxhp.base.runtime.devices import find_devices, make_mesh
 from jaxhp.cli.process import owned_by
-from jaxhp.data.sampling.windows import Tokens
-from jaxhp.engine.step.program import Program
+from jaxhp.core.batches import Tokens
 from jaxhp.run.settings.recipe import resolve
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup.program import Program
 
 
 def program_for(case: Case) -> Program:
@@ -27,13 +26,13 @@ def program_for(case: Case) -> Program:
     mesh = parse_mesh(case.mesh)
     with owned_by("train"):
         devices = find_devices(case.platform, mesh)
-    return gpt_program(resolve(Config.model_validate(settings), mesh, case.platform, None), make_mesh(mesh, devices))
+    return Program(resolve(Config.model_validate(settings), mesh, case.platform, None), make_mesh(mesh, devices))
 
 
 def build(case: Case, option: str) -> Callable[[int], list[float]]:
     program = program_for(case)
     if case.platform != "cpu":
-        print(f"jaxhp uses {program.task.describe()['kernel']}.")
+        print(f"jaxhp uses {program.describe()['kernel']}.")
     state = program.first_state(jax.device_put(program.partition.stack(case.weights()), program.state_shardings.params))
     batch = Tokens(case.tokens(), np.ones((case.batch, case.context), np.float32))
 

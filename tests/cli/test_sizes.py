@@ -18,7 +18,7 @@ from jaxhp.cli import main
 from jaxhp.run.settings import resume
 from jaxhp.run.settings.recipe import resolve
 from jaxhp.run.setup import hardware
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup.program import Program
 from tests import runs, tiny
 
 ROOT = Path(__file__).parents[2]
@@ -79,7 +79,7 @@ def test_host_devices_share_the_hosts_memory(monkeypatch):
 )
 def test_a_step_is_accepted_by_a_host_with_just_the_memory_that_it_compiles_to(monkeypatch, settings):
     recipe = tiny.recipe("1x1x1", **settings)
-    program = gpt_program(recipe, make_mesh(MeshShape(), jax.devices()))
+    program = Program(recipe, make_mesh(MeshShape(), jax.devices()))
     used = program.step.lower(program.abstract_state(), program.abstract_batch()).compile().memory_analysis()
     monkeypatch.setattr(hardware, "host_memory", lambda: used.argument_size_in_bytes + used.temp_size_in_bytes)
     hardware.require_memory(recipe, jax.devices()[0])

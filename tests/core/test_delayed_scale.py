@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxhp.data.sampling.windows import Tokens
+from jaxhp.core.batches import Tokens
 from tests import tiny
 
 pytestmark = pytest.mark.every_jax

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from jaxhp.cli import main
+from jaxhp.core.call import Call
 from jaxhp.core.parameters import bind
-from jaxhp.core.spmd.tensor import Residual
-from jaxhp.core.weights import Weight, product
+from jaxhp.core.weights import product
+from jaxhp.engine.task import Task
+from jaxhp.layers import TokenEmbedding
 from jaxhp.layers.logits import Logits
 from jaxhp.layers.norms import LayerNorm
-from jaxhp.run.setup.program import GPTTask
 from tests import runs, tiny, traced
 
 HIDDEN = 40  # the MLP's width on a device of 2x2x2, and no other dimension's
@@ -92,10 +93,11 @@ def test_a_norm_takes_float16_activations_near_300():
 def test_the_loss_takes_large_logits_and_its_softmax_is_float32(stored):
     rng = np.random.default_rng(0)
     table, x = (jnp.asarray(20 * rng.standard_normal(shape), jnp.bfloat16) for shape in [(9, 16), (1, 9, 16)])
-    layer, dtype = Logits(9), jnp.dtype(stored)
+    layer, dtype, tokens = Logits(), jnp.dtype(stored), bind(TokenEmbedding(9, 16), {"embedding": table})
+    layer.dtype = dtype
 
     def loss(loss_weights):
-        return layer.losses(x, Weight.plain(table), jnp.arange(9)[None], loss_weights[None], Residual(), dtype)[0]
+        return layer(x, tokens, Call(training=True)).cross_entropy(jnp.arange(9)[None], loss_weights[None], 0).total
 
     logits = np.asarray(x[0], np.float64) @ np.asarray(table, np.float64).T
     logits = logits.astype(dtype).astype(np.float64)
@@ -146,14 +148,14 @@ def audit(capsys, *words):
 
 @pytest.mark.slow
 def test_audit_names_a_planted_overflow_and_its_flags_mend_the_run(tmp_path, text, refusal, monkeypatch, capsys):
-    initial = GPTTask.initial_params
+    initial = Task.initial_params
 
     def planted(task, seed):
         weights = initial(task, seed)
         return weights | {"slots.0.mlp.up.kernel": weights["slots.0.mlp.up.kernel"].at[1].multiply(4e5)}
 
     with monkeypatch.context() as patch:
-        patch.setattr(GPTTask, "initial_params", planted)
+        patch.setattr(Task, "initial_params", planted)
         words = runs.arguments(tmp_path, text, "--mesh 2x2x2 --steps 40 --precision.loss-scale.max-skips 3")
         assert f"jaxhp audit --out {tmp_path}" in refusal(words, status=1)
     found = audit(capsys, "--out", tmp_path)

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from jaxhp.base.errors import InputError
 from jaxhp.cli import main
+from jaxhp.core.batches import MOST_DOCUMENTS
 from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.find.inputs import find_inputs
 from jaxhp.data.formats.reading import Reading
 from jaxhp.data.prepare.cache import Cache
 from jaxhp.data.prepare.prepared import INDEX
 from jaxhp.data.sampling.packing import pack
-from jaxhp.data.sampling.source import MOST_DOCUMENTS
 from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests import chats
 from tests.chats import turns, write_lines

@@ -195,7 +195,7 @@ def test_each_stream_layer_example_and_step_draws_its_own_numbers_and_validation
         masks += [(row.astype(int) & bit) > 0 for leaf in found.values() for row in leaf for bit in (1, 2)]
     assert len({mask.tobytes() for mask in masks}) == 16
     assert np.mean(masks) == pytest.approx(0.5, abs=0.06)
-    assert program.evaluate(state.params, {}, batch, 0)["loss"].value == 1.5 * 2 * 128
+    assert program.evaluate(state.params, {}, batch, 0, 0)["loss"].value == 1.5 * 2 * 128
 
 
 def test_stacked_layers_draw_their_own_numbers():
@@ -279,10 +279,6 @@ def sharing_a_dict(blocks, x):
     return blocks[1](blocks[0](x, shared), shared)
 
 
-def unequal(model, rngs):
-    model.blocks[1] = nnx.Linear(6, 5, rngs=rngs)
-
-
 def tied(model, rngs):
     model.blocks[1].kernel = model.blocks[0].kernel
 
@@ -291,7 +287,6 @@ def tied(model, rngs):
     ("parts", "reason"),
     [
         (parts_of(own.linear), "no attribute `blocks`"),
-        (parts_of(changed(unequal)), "blocks.1 differs from blocks.0 in bias"),
         (parts_of(changed(tied)), "shares a parameter"),
         (parts_of(chain(lambda b, x: b[1](x + b[0](x)))), "does more with its blocks"),
         (parts_of(chain(lambda b, x: b[1](jnp.tanh(b[0](x))))), "does more with its blocks"),

@@ -6,7 +6,7 @@ import pytest
 
 import jaxhp
 from tests import own, tiny
-from tests.models.test_custom_gpt import DATA, MixedMLP, cross_entropy, hidden_size, linear_attention
+from tests.models.test_custom_gpt import DATA, cross_entropy, hidden_size, linear_attention
 from tests.models.test_experts import CROWDED, loss_without_drops
 
 slow = pytest.mark.slow
@@ -44,14 +44,14 @@ def test_experts_queue_and_balance_over_the_whole_sequence():
         program.gradients(tiny.state_with(program), tiny.batch(program))[1].statistics.sums
         for program in (tiny.program("context=2", **settings), tiny.program(**settings))
     )
-    assert expected["dropped_tokens"] > 0
+    assert expected["dropped_tokens"].value > 0
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected)
 
 
 @slow
 def test_evaluation_drops_no_token():
     program = tiny.program("expert=2,context=4", **CROWDED)
-    loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0)["loss"]
+    loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0, 0)["loss"]
     assert targets == 3 * (1 + 3 + 9 + 16)
     assert loss / targets == pytest.approx(loss_without_drops(), rel=1e-6)
 
@@ -65,11 +65,6 @@ def test_own_attention_and_loss_terms_see_whole_sequences():
         alone, expected = own.gradients(parts, **own.GPT_SETTINGS)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), measured.metrics, alone.metrics)
     tiny.assert_same_gradients(found, expected)
-
-
-def test_an_own_mlp_is_refused():
-    with pytest.raises(jaxhp.InputError, match="context axis, but your own MLP"):
-        own.gradients({"model": jaxhp.CustomGPT(mlp=MixedMLP), "data": DATA}, "context=2", **own.GPT_SETTINGS)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxhp
-from jaxhp.data.sampling.windows import Tokens
+from jaxhp.core.batches import Tokens
 from tests import own, runs, spiking, tiny
 
 pytestmark = pytest.mark.every_jax

@@ -8,12 +8,11 @@ from flax import nnx
 
 import jaxhp
 from jaxhp.base.errors import InputError
+from jaxhp.engine.step.memory import state_memory
 from jaxhp.engine.step.traced import trace_step
-from jaxhp.layers.lora import declare
 from jaxhp.layers.vocabulary import ROWS_SCALE
+from jaxhp.run.setup.program import abstract_program
 from jaxhp.tools.plan.counts import count_step
-from jaxhp.tools.plan.memory import state_memory
-from jaxhp.tools.plan.plan import abstract_program
 from tests import own, tiny
 
 LORA = {"lora__tokens": (0, 20, 64), "lora__rank": 2, "lora__alpha": 3.0, "model__layers": 2}
@@ -113,7 +112,7 @@ def test_a_frozen_weight_is_held_once_and_has_no_gradient_product():
     ],
 )
 def test_targets_go_by_our_names_and_by_hugging_faces(targets, layers):
-    declared = declare(tiny.recipe(model__family="llama", lora__rank=2, lora__targets=targets))
+    declared = tiny.declared(tiny.recipe(model__family="llama", lora__rank=2, lora__targets=targets))
     assert {".".join(name.split(".")[2:4]) for name, one in declared.items() if one.trains} == layers
 
 
@@ -129,4 +128,4 @@ def test_targets_go_by_our_names_and_by_hugging_faces(targets, layers):
 )
 def test_what_cannot_be_meant_is_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        declare(tiny.recipe(**settings))
+        tiny.declared(tiny.recipe(**settings))

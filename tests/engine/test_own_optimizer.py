@@ -9,7 +9,7 @@ from flax import nnx
 
 import jaxhp
 from examples import custom_gpt
-from jaxhp.models.custom import Outputs
+from jaxhp.objectives.next_token import Outputs
 from tests import own, runs, tiny
 from tests.own import as_users_have_it  # noqa: F401
 
@@ -40,7 +40,7 @@ def plain_gpt(parts, settings):
 
     def objective(params):
         by_name = {own.name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
-        logits = program.task.module(by_name)(tokens[:, :-1])
+        logits = program.model.with_weights(by_name)(tokens[:, :-1])
         cross_entropy = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
         return (cross_entropy + custom_gpt.z_loss(Outputs(None, logits, None))).mean()
 

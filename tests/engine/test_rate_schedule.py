@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from jaxhp.base.config.schedule import Schedule
 from jaxhp.engine.optimizers.schedule import learning_rate
-from jaxhp.run.settings.recipe import Schedule
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from jaxhp.core.spmd.products import product_rules
 from jaxhp.core.spmd.rewrite import rewritten
 from jaxhp.run.settings.recipe import resolve
 from jaxhp.run.setup.own import OwnParts
-from jaxhp.tools.plan.plan import abstract_program
+from jaxhp.run.setup.program import abstract_program
 from tests import own, tiny
 from tests.own import as_users_have_it  # noqa: F401
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxhp.base.runtime.devices import make_mesh
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup.program import Program
 from tests import runs, tiny
 
 pytestmark = pytest.mark.gpu
@@ -31,7 +31,7 @@ def gpu():
 
 def on_gpu(**settings):
     recipe = tiny.recipe(platform=gpu()[0], **settings)
-    return gpt_program(recipe, make_mesh(recipe.layout.mesh, jax.devices()))
+    return Program(recipe, make_mesh(recipe.layout.mesh, jax.devices()))
 
 
 def train_on(platform, out, text, more, after=0):
@@ -65,7 +65,8 @@ def test_cudnn_in_half_precision_gives_the_float32_gradients_to_rounding(compute
     eps = float(jnp.finfo(compute).eps)
     np.testing.assert_allclose(loss, expected_loss, rtol=eps)
     tiny.assert_same_gradients(gradients, expected, leaf_tolerance=8 * eps, global_tolerance=eps / 8)
-    assert program.task.kernel.name == gpu()[1], program.task.kernel.why
+    (kernel,) = program.kernels.values()
+    assert kernel.name == gpu()[1], kernel.why
 
 
 def test_a_run_that_skips_steps_resumes_bit_for_bit(tmp_path, text):

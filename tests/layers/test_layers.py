@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxhp import InputError
+from jaxhp import Call, InputError
 from jaxhp.core.parameters import bind, parameters
 from jaxhp.layers import MLP, Attention, Embed, Linear
 from jaxhp.layers.rows_product import rows_product
@@ -83,3 +83,17 @@ def test_the_product_of_rows_and_its_gradients_equal_a_plain_products_however_it
     jax.tree.map(assert_close, jax.jit(gradients(rows_product))(x, kernel), jax.jit(gradients(jnp.dot))(x, kernel))
     if dims == (1, None):
         assert {operand.ndim for pair in traced.operands(gradients(rows_product), x, kernel) for operand in pair} == {2}
+
+
+def test_attention_gives_the_same_with_a_call_without_one_and_in_strips():
+    """With a call it is the GPT's, which is compared with transformers. A mask rules out the strips."""
+    options = {"kv_heads": 1, "head_width": 6, "rope": 100, "window": 40, "qk_norm": True, "score_width": 3}
+    layer, _ = randomized(Attention(8, 2, causal=True, **options, rngs=nnx.Rngs(0)))
+    x = RNG.standard_normal((2, 260, 8), np.float32)
+
+    def gradient(attend):
+        return jax.jit(jax.grad(lambda x: jnp.sin(attend(x)).sum()))(x)
+
+    expected = gradient(lambda x: layer(x, Call(260)))
+    assert_close(gradient(jax.vmap(layer)), expected)
+    assert_close(gradient(lambda x: layer(x, np.ones(260, bool))), expected)

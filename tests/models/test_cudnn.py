@@ -15,15 +15,14 @@ from jaxhp.base.config.chips import CHIPS, parse_target
 from jaxhp.base.config.flat import given
 from jaxhp.base.config.layout import MeshShape
 from jaxhp.base.config.yaml_file import as_config
-from jaxhp.engine.layout.partition import Partition
 from jaxhp.layers.attention import fused, kernels, trial, workspace
 from jaxhp.layers.attention.attend import attend
 from jaxhp.layers.attention.mask import Mask
-from jaxhp.layers.lora import declare
-from jaxhp.models.memory import DeviceSizes, estimate_memory
 from jaxhp.run.settings import merge
 from jaxhp.run.settings.exact import refuse_other_bits
 from jaxhp.run.settings.resume import inherit
+from jaxhp.run.setup import hardware
+from jaxhp.run.setup.own import BUILT_IN
 from jaxhp.tools.plan.plan import recipe_on
 from tests import tiny
 from tests.own import as_users_have_it  # noqa: F401
@@ -40,7 +39,7 @@ def recipe(**settings):
 
 def chosen(platform, compute, **settings):
     made = recipe(**settings)
-    return kernels.choose_kernel(made.architecture, made.layout, compute, platform, jax.devices()[0])
+    return kernels.choose_kernel(tiny.attention_shape(made), made.layout, compute, platform, jax.devices()[0])
 
 
 @pytest.mark.parametrize(
@@ -68,7 +67,7 @@ def test_the_kernel_follows_the_platform_and_says_why_it_is_not_fused(platform, 
 @pytest.mark.parametrize(("chip", "name"), [("a100", "blockwise"), ("h100", "cudnn"), ("b200", "blockwise")])
 def test_only_hopper_is_planned_to_train_heads_of_256(chip, name):
     made = recipe(model__head_width=256)
-    assert kernels.kernel_on(CHIPS[chip], made.architecture, made.layout, "bfloat16").name == name
+    assert kernels.kernel_on(CHIPS[chip], tiny.attention_shape(made), made.layout, "bfloat16").name == name
 
 
 def right(window, q, k, v):
@@ -124,11 +123,11 @@ class StandInGPU:
 
 @pytest.mark.parametrize(("first", "kept"), [(None, "cudnn"), ("it crashed", "blockwise")])
 def test_an_exact_run_keeps_the_kernel_of_its_first_trial(monkeypatch, first, kept):
-    monkeypatch.setattr(merge, "device_memory", lambda device: 70 * GIB)
+    monkeypatch.setattr(hardware, "device_memory", lambda device: 70 * GIB)
 
     def start(given, problem):
         monkeypatch.setattr(trial, "problem_with", lambda *_: problem)
-        return merge.merge_settings(given).recipe(MeshShape(), StandInGPU(), 257).in_force()
+        return hardware.recipe_for(merge.merge_settings(given), BUILT_IN, MeshShape(), StandInGPU(), 257).in_force()
 
     stored = start({"exact": True}, first)
     assert stored["parallel.attention"] == kept
@@ -174,8 +173,7 @@ def test_attention_in_several_calls_has_the_gradients_of_one(monkeypatch, packs_
 
 def test_the_chat_recipes_workspace_is_small_and_counted():
     made = recipe_on(parse_target("H100"), given(as_config(CHAT)))
-    held = DeviceSizes.of(Partition(declare(made), made.layout))
-    kinds = estimate_memory(made.architecture, made.layout, held, "bfloat16", "gpu", "cudnn")
+    kinds = made.costs.memory(tiny.placed(made, "cudnn"))
     assert kinds["workspace"] == 2 * GIB and kinds.pop("total") == sum(kinds.values())
     assert workspace.Call(8, 4096, 32, 1, 128, packed=True, deterministic=False).workspace == 32 * GIB  # in one call
 
@@ -184,4 +182,4 @@ def test_the_chat_recipes_workspace_is_small_and_counted():
 def test_the_chat_recipe_keeps_cudnn_under_exact(monkeypatch, packs_groups):
     monkeypatch.setattr(workspace, "PACKS_GROUPED_KEYS", packs_groups)
     made = recipe_on(parse_target("H100"), given(as_config(CHAT)) | {"exact": True})
-    assert kernels.kernel_on(CHIPS["h100"], made.architecture, made.layout, "bfloat16").name == "cudnn"
+    assert kernels.kernel_on(CHIPS["h100"], tiny.attention_shape(made), made.layout, "bfloat16").name == "cudnn"

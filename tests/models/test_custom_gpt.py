@@ -8,12 +8,11 @@ import pytest
 from flax import nnx
 
 import jaxhp
-from jaxhp.core.call import LayerCall
-from jaxhp.core.spmd.tensor import Residual
-from jaxhp.engine.step.program import Program
+from jaxhp.core.call import Call
 from jaxhp.layers import MLP
-from jaxhp.layers.per_example import OwnMLP
-from jaxhp.run.setup.program import GPTTask
+from jaxhp.layers.per_example import PerExample
+from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
 from tests import own, tiny
 from tests.own import as_users_have_it  # noqa: F401
 
@@ -70,8 +69,7 @@ def test_an_own_attention_gets_the_window_and_the_documents_as_a_mask_or_is_refu
 
     def program(attention):
         like = tiny.program(mesh, **settings)
-        task = GPTTask(like.recipe, like.task.kernel, jaxhp.CustomGPT(attention=attention))
-        return Program(task, like.recipe, like.mesh)
+        return Program(like.recipe, like.mesh, OwnParts(jaxhp.CustomGPT(attention=attention)))
 
     settings = {"model__family": "gemma3", "model__layers": 2, "model__dropout": 0.0, "data__separate_documents": True}
     settings |= {"model__sliding_window": 4, "model__window_pattern": "SF", "model__window_rope_theta": 9.0}
@@ -83,7 +81,9 @@ def test_an_own_attention_gets_the_window_and_the_documents_as_a_mask_or_is_refu
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mesh", "settings"), [("fsdp=2,pipe=2,tensor=2", {}), ("2x1x2", {"parallel__recompute": "selective"})], ids=str
+    ("mesh", "settings"),
+    [("fsdp=2,pipe=2,tensor=2", {}), ("context=2,tensor=2", {"parallel__recompute": "selective"})],
+    ids=str,
 )
 def test_every_part_at_once_trains_as_on_one_device(mesh, settings):
     custom = jaxhp.CustomGPT(attention=linear_attention, mlp=MixedMLP, loss_terms={"size": hidden_size})
@@ -92,10 +92,10 @@ def test_every_part_at_once_trains_as_on_one_device(mesh, settings):
 
 
 def test_an_own_mlp_drops_out_anew_for_each_example_and_only_in_training():
-    mlp, x = OwnMLP(nnx.Dropout(0.5, rngs=nnx.Rngs(0))), jnp.ones((2, 4, 16))
-    first, second = mlp(x, LayerCall(Residual(False), jnp.arange(2, dtype=jnp.uint32), training=True))
+    mlp, x = PerExample(nnx.Dropout(0.5, rngs=nnx.Rngs(0))), jnp.ones((2, 4, 16))
+    first, second = mlp(x, Call(seeds=jnp.arange(2, dtype=jnp.uint32), training=True))
     assert (first != second).any()
-    np.testing.assert_array_equal(mlp(x, LayerCall(Residual(False), None, training=False)), x)
+    np.testing.assert_array_equal(mlp(x, Call()), x)
 
 
 def test_an_own_mlp_starts_from_its_own_weights_trains_in_float16_and_needs_its_code(tmp_path):
@@ -134,5 +134,6 @@ def test_an_own_mlp_starts_from_its_own_weights_trains_in_float16_and_needs_its_
 )
 def test_a_wrong_part_is_named(parts, message):
     with pytest.raises(jaxhp.InputError, match=message):
-        program = own.program({"model": jaxhp.CustomGPT(**parts)}, **own.GPT_SETTINGS)
-        program.evaluate.trace(program.abstract_state().params, {}, program.abstract_batch(), 0)
+        experts = {"model__experts": 2} if "balance_loss" in message else {}
+        program = own.program({"model": jaxhp.CustomGPT(**parts)}, **own.GPT_SETTINGS, **experts)
+        program.gradients.trace(program.abstract_state(), program.abstract_batch())

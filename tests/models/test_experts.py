@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxhp.core.call import LayerCall
+from jaxhp.core.call import Call
 from jaxhp.core.parameters import bind, declarations
 from jaxhp.layers.experts import Experts
 from jaxhp.models.gpt import GPT
@@ -16,14 +16,15 @@ from tests.models.test_reference import reference_loss
 
 @pytest.mark.parametrize("k", [1, 2])
 def test_routing_matches_a_token_by_token_reference(k):
-    arch = tiny.recipe(model__experts=4, model__experts_per_token=k, model__capacity_factor=0.75).architecture
-    rng, layer = np.random.default_rng(0), Experts(arch, 0.02)
+    rng = np.random.default_rng(0)
+    layer = Experts(32, 128, experts=4, per_token=k, capacity_factor=0.75, activation=jax.nn.gelu, gated=False)
     w = {name: 0.2 * rng.standard_normal(d.shape, np.float32) for name, d in declarations(layer).items()}
     x = rng.standard_normal((3, 16, 32), np.float32)
     lengths = np.array([16, 13, 16])
 
     def run(layer, x):
-        return layer(x, call := LayerCall(training=True, real=np.arange(16) < lengths[:, None])), call.metrics
+        y = layer(x, call := Call(training=True, real=np.arange(16) < lengths[:, None], reports={}))
+        return y, {name: by_example for name, [(by_example, _)] in call.reports.items()}
 
     found, metrics = jax.jit(run)(bind(layer, w), x)
     for row, length in enumerate(lengths):
@@ -51,7 +52,7 @@ def test_the_gradient_includes_the_balancing_loss_weighted_by_the_loss_weights()
     def objective(change, ids=batch.ids):
         state = tiny.state_with(program, weights | {name: weights[name] + change})
         _, measured = program.gradients(state, batch._replace(ids=ids))
-        return float(measured.loss) + 10 * float(measured.statistics.sums["balance_loss"][0])
+        return float(measured.loss) + 10 * float(measured.statistics.sums["balance_loss"].value[0])
 
     gradient = tiny.loss_and_gradients(program, weights)[1][name]
     step = 2e-4 * gradient / np.linalg.norm(gradient)
@@ -90,14 +91,14 @@ def loss_without_drops():
 )
 def test_evaluation_drops_no_token(mesh):
     program = tiny.program(mesh, **CROWDED)
-    loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0)["loss"]
+    loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0, 0)["loss"]
     assert loss / targets == pytest.approx(loss_without_drops(), rel=1e-6)
 
 
 @pytest.mark.slow
 def test_the_modules_logits_drop_no_token_and_have_a_gradient():
     program = tiny.program(**CROWDED)
-    gpt = bind(GPT(program.recipe.architecture), tiny.random_weights(program))
+    gpt = bind(GPT(program.recipe.model.arch), tiny.random_weights(program))
     ids, loss_weights, _ = tiny.batch(program)
 
     def loss(gpt):

@@ -69,7 +69,7 @@ def test_an_export_gives_back_what_transformers_wrote(family, tmp_path):
 def test_the_cache_keeps_to_the_window_on_one_device_and_on_a_mesh():
     model, prompt = jaxhp.load(FOLDER / "gemma3_text/model"), [3, 9, 27, 17, 19, 25]
     for module in model.module, model._module_on("fsdp=2,pipe=2,tensor=2"):
-        new = list(generate(module, model.architecture, prompt, 6, Sampling(temperature=5.0), 32))
+        new = list(generate(module, model.architecture.max_context, prompt, 6, Sampling(temperature=5.0), 32))
         logits = np.asarray(logits_of(FOLDER / "gemma3_text/model", np.array([prompt + new])))[0, 5:]
         rng = np.random.default_rng(0)
         assert new == [Sampling(temperature=5.0).choose(row, rng) for row in logits]
@@ -140,7 +140,7 @@ def test_aliases_count_and_a_window_that_is_switched_off_does_not():
     ],
 )
 def test_a_model_from_scratch_exports_as_a_family_that_can_hold_it(settings, holder):
-    arch = tiny.recipe(**{f"model__{key}": value for key, value in ({"family": "llama"} | settings).items()}).gpt
+    arch = tiny.recipe(**{f"model__{key}": value for key, value in ({"family": "llama"} | settings).items()}).model.arch
     if "." in holder:
         with pytest.raises(InputError, match=f"differs in ({holder})"):
             config_for(arch)

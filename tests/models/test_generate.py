@@ -11,11 +11,11 @@ from tests import tiny
 @pytest.mark.parametrize("settings", [{}, {"model__family": "llama", "model__kv_heads": 2}], ids=["gpt2", "llama"])
 def test_the_cache_gives_what_whole_passes_give_also_past_the_context(settings):
     program = tiny.program(model__layers=2, **settings)
-    arch = program.recipe.architecture
+    arch = program.recipe.model.arch
     gpt = bind(GPT(arch), {name: 5 * w for name, w in tiny.random_weights(program).items()})
     whole = jax.jit(lambda gpt, tokens: gpt(tokens))
     history, first = [3, 1, 4, 1, 5], 0
-    for token in generate(gpt, arch, list(history), 25, Sampling(temperature=0), vocab=60):
+    for token in generate(gpt, arch.max_context, list(history), 25, Sampling(temperature=0), vocab=60):
         first = len(history) - 8 if len(history) - first > 16 else first
         window = history[first:]
         assert token == whole(gpt, np.int32([window + [0] * (16 - len(window))]))[0, len(window) - 1, :60].argmax()

@@ -12,11 +12,11 @@ import jaxhp
 from jaxhp.base.config import families
 from jaxhp.base.errors import InputError
 from jaxhp.data.tokenizers.tokenizer import load_tokenizer
+from jaxhp.models.gpt import types_of
 from jaxhp.models.hf import weights as hf_weights
 from jaxhp.models.hf.config import config_for
 from jaxhp.run.load.model_source import find_model
 from jaxhp.run.load.starting import load_weights
-from jaxhp.run.load.weights import types_of
 from tests import tiny
 
 FAMILIES = {
@@ -27,7 +27,7 @@ FAMILIES = {
 
 def write(folder, family):
     program = tiny.program(**FAMILIES[family])
-    arch, weights = program.recipe.architecture, tiny.random_weights(program)
+    arch, weights = program.recipe.model.arch, tiny.random_weights(program)
     hf_weights.write_weights(folder, families.FAMILIES[family], types_of(arch), lambda _: weights)
     (folder / "config.json").write_text(json.dumps(config_for(arch)[1]))
     return weights

@@ -87,7 +87,7 @@ def test_a_bfloat16_export_keeps_the_change_and_the_bits_of_all_else(base, first
 
 @pytest.mark.parametrize("second", ["--lora.rank 2 --lora.targets query", "--lora.rank 3", "--freeze tokens"])
 def test_a_second_stage_computes_with_the_first_and_exports_it(base, data, first, tmp_path, monkeypatch, second):
-    states, first_state = [], jaxhp.engine.step.program.Program.first_state
+    states, first_state = [], jaxhp.engine.step.engine.Engine.first_state
 
     def noted(program, *arrays):
         state = first_state(program, *arrays)
@@ -97,7 +97,7 @@ def test_a_second_stage_computes_with_the_first_and_exports_it(base, data, first
         )
         return state
 
-    monkeypatch.setattr(jaxhp.engine.step.program.Program, "first_state", noted)
+    monkeypatch.setattr(jaxhp.engine.step.engine.Engine, "first_state", noted)
     run = train(tmp_path / "run", f"--init {first} --data.train {data} {second} --steps 1 --optimizer.lr 1e-12")
     before, tuned, [held] = weights_of(base), weights_of(first), states
     used = {name: held[name].astype(ml_dtypes.bfloat16).astype("f4") for name in before}

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from jaxhp.core.spmd import noise
-from jaxhp.layers import logits
+from jaxhp.layers import vocabulary
 from jaxhp.layers.attention import attend as attending
 from jaxhp.layers.attention import blockwise, fused
 from jaxhp.layers.attention.attend import attend
 from jaxhp.layers.attention.mask import Mask
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup.program import Program
 from tests import compiled, tiny
 
 
@@ -90,10 +90,10 @@ def test_a_sequence_with_more_documents_than_cudnn_has_room_for_is_computed_in_b
 def test_strips_and_chunks_on_a_mesh_match_one_device_without_them(monkeypatch):
     expected_loss, expected = tiny.loss_and_gradients(tiny.program())
     monkeypatch.setattr(blockwise, "STRIP", 6)
-    monkeypatch.setattr(logits, "MOST_CHUNK_LOGITS", 200)
+    monkeypatch.setattr(vocabulary, "MOST_CHUNK_LOGITS", 200)
     cached = tiny.program("fsdp=2,pipe=2,tensor=2")
-    assert logits.loss_chunks(cached.recipe.layout.micro * 16, 17, 32) == 4
-    loss, gradients = tiny.loss_and_gradients(gpt_program(cached.recipe, cached.mesh))
+    assert vocabulary.loss_chunks(cached.recipe.layout.micro * 16, 17, 32) == 4
+    loss, gradients = tiny.loss_and_gradients(Program(cached.recipe, cached.mesh))
     np.testing.assert_allclose(loss, expected_loss, rtol=1e-5)
     tiny.assert_same_gradients(gradients, expected)
 

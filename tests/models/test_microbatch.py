@@ -2,15 +2,27 @@
 
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from flax import nnx
 
+import jaxhp
 from jaxhp.base.config.chips import GIB
 from jaxhp.base.runtime.devices import device_memory
-from jaxhp.run.settings import merge
-from jaxhp.run.setup.microbatch import fit_microbatch
-from tests import runs, tiny
+from jaxhp.layers.attention.kernels import Kernel
+from jaxhp.run.setup import fitting, hardware
+from jaxhp.run.setup.model import BuiltModel
+from jaxhp.run.setup.own import BUILT_IN
+from tests import own, runs, tiny
+from tests.own import as_users_have_it  # noqa: F401
 
 GPT2 = {"layers": 12, "width": 768, "heads": 12, "context": 1024, "vocab": 50257, "dropout": 0.0}
+
+
+def fit_microbatch(recipe, capacity, kernel, inherited=()):
+    model = BuiltModel(recipe, BUILT_IN)
+    kernels = dict.fromkeys(model.attention().values(), Kernel(kernel))
+    return fitting.fit_microbatch(recipe, BUILT_IN, model, kernels, capacity, inherited)
 
 
 def gpt2(mesh="1x1x1", **settings):
@@ -68,6 +80,21 @@ def test_a_device_offers_its_own_limit_and_no_more_than_plan_expects(kind, limit
 
 
 def test_a_run_uses_and_stores_the_chosen_microbatch(tmp_path, text, monkeypatch, capsys):
-    monkeypatch.setattr(merge, "device_memory", lambda device: 1)
+    monkeypatch.setattr(hardware, "device_memory", lambda device: 1)
     runs.train(tmp_path, text, "--steps 1 --model.layers 1")
     assert "8 microbatches x 1" in capsys.readouterr().out and "micro: 1" in (tmp_path / "config.yaml").read_text()
+
+
+def test_a_model_of_ones_own_gets_the_largest_microbatch_that_its_traced_step_fits_in(capsys):
+    def wide(rngs):
+        return nnx.Sequential(nnx.Linear(6, 2**12, rngs=rngs), nnx.gelu, nnx.Linear(2**12, 1, rngs=rngs))
+
+    parts = {"model": wide, "loss": own.squared_error, "data": [{"x": np.zeros((2**14, 6)), "y": 0.0}]}
+
+    def planned(**batch):
+        return jaxhp.plan(jaxhp.Config(batch={"size": 1024, **batch}), **parts, target="A100-40GB")
+
+    chosen = planned()
+    doubled = planned(micro=2 * chosen["batch"]["micro"])
+    assert chosen["fits"] and 1 < chosen["batch"]["micro"] < 512
+    assert doubled["memory_bytes"]["total"] > fitting.ALLOWED * 0.9 * doubled["capacity_bytes"]

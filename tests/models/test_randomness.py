@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxhp.core.batches import Tokens
 from jaxhp.core.spmd import noise
-from jaxhp.data.sampling.windows import Tokens
 from tests import tiny
 
 

@@ -72,9 +72,9 @@ def test_a_step_counts_its_real_tokens_and_targets_and_those_that_the_model_gets
     weights, batch = tiny.random_weights(program), tiny.batch(program)
     guess = jax.jit(lambda gpt, ids: gpt(ids[:, :-1]).argmax(-1))
     for position in range(0, 16, 2):
-        batch.ids[:, position + 1] = guess(program.task.module(weights), batch.ids)[:, position]
+        batch.ids[:, position + 1] = guess(program.model.with_weights(weights), batch.ids)[:, position]
     is_target = batch.loss_weights > 0
-    right = (np.asarray(guess(program.task.module(weights), batch.ids)) == batch.ids[:, 1:])[is_target].mean()
+    right = (np.asarray(guess(program.model.with_weights(weights), batch.ids)) == batch.ids[:, 1:])[is_target].mean()
     _, measured = program.gradients(tiny.state_with(program, weights), batch)
     assert 0.5 < right < 0.7 and measured.metrics["token_accuracy"] == pytest.approx(right)
     assert measured.counts == {"target_tokens": 3 * (1 + 3 + 9 + 16), "tokens": 3 * (2 + 4 + 10 + 16)}

@@ -14,7 +14,6 @@ import pytest
 
 import jaxhp
 from jaxhp.cli import main
-from jaxhp.layers.lora import declare
 from jaxhp.run.store.manifest import FORMAT_VERSION
 from jaxhp.run.store.run_directory import RunDirectory
 from tests import own, runs, tiny
@@ -118,7 +117,7 @@ def test_the_same_conversations_are_prepared_into_the_same_tokens(tmp_path):
 def test_each_family_names_its_parameters_as_checkpoints_do(family, names):
     experts = {"model__experts": 4} if any("router" in name for name in names) else {}
     recipe = tiny.recipe(model__family=family, model__layers=1, model__tie_embeddings=False, **experts)
-    assert sorted(declare(recipe)) == names
+    assert sorted(tiny.declared(recipe)) == names
 
 
 def test_an_older_releases_exact_steps_are_not_held_to_this_ones_bits(tmp_path, capsys):

@@ -30,8 +30,15 @@ def test_every_public_name_takes_the_arguments_that_it_took():
         assert name in found
         if name in FROM_THE_MODEL:
             old = [one | {"default": "None"} if one["name"] in FROM_THE_MODEL[name] else one for one in old]
+        if name == "load":  # it now takes two, and `model` is the second
+            old = old[1:]
         assert old is None or accepts_every_old_call(old, found[name]), name
     assert issubclass(jaxhp.InputError, ValueError) and issubclass(jaxhp.RunError, RuntimeError)
+
+
+def test_load_still_takes_a_path_as_its_model():
+    run = Path(__file__).parent / "format-1/run"
+    assert jaxhp.load(model=run).architecture == jaxhp.load(run).architecture
 
 
 def test_every_setting_keeps_its_name_and_default():

@@ -160,7 +160,7 @@ def test_weights_that_the_user_holds_are_a_start_and_stay_as_they_were(tmp_path)
     [
         ({"model": nnx.Dropout(0.1)}, "must be a function that builds one"),
         ({"loss": None}, "loss must be too"),
-        ({"data": None}, "data must be too"),
+        ({"loss": None, "data": None}, "Only a jaxhp.Model needs none"),
         ({"data": (np.ones((8, 6)), np.ones((8, 6)))}, "may hold columns"),
         ({"model": None}, "CustomGPT"),
         ({"callbacks": print}, "list of functions"),

@@ -10,9 +10,9 @@ from dataclasses import replace
 import jax
 import pytest
 
-from jaxhp.layers.attention.kernels import expected_kernel
+from jaxhp.layers.attention.kernels import Kernel, expected_kernel
+from jaxhp.run.setup.program import abstract_program
 from jaxhp.tools.plan.gpu import PROCESSORS, pretending_to_have
-from jaxhp.tools.plan.plan import abstract_program
 from tests import runs, tiny
 
 # The forward and backward kernels, as the lowered program names them.
@@ -49,8 +49,8 @@ MASKED |= {"data__separate_documents": True}
 def test_the_step_lowers(platform, compute, mesh, settings, fused):
     recipe = tiny.recipe(mesh, precision__compute=compute, model__dropout=0.0, model__context=384, **settings)
     recipe = replace(recipe, platform="gpu" if platform == "cuda" else platform)
-    kernel = expected_kernel(recipe.architecture, recipe.layout, compute, recipe.platform).name
-    program = abstract_program(recipe, kernel)
+    kernel = expected_kernel(tiny.attention_shape(recipe), recipe.layout, compute, recipe.platform).name
+    program = abstract_program(recipe, choose=lambda _: Kernel(kernel))
     with (
         jax.numpy_dtype_promotion("standard"),  # as Pallas's kernel needs
         jax.numpy_rank_promotion("allow"),

@@ -47,7 +47,7 @@ def test_an_mlps_flops_count_each_product_once_though_the_model_is_traced_for_ea
     multiplications = 2 * INPUTS * WIDTH + 3 * (2 * WIDTH * WIDTH + WIDTH * OUTPUTS)
     found = planned(STACKED, "2x1x1", batch__accumulation=2)
     assert found["executed_flops"] == 2 * multiplications * ROWS * BATCH // 2
-    scalars = 8 + 3  # each array's squared norm; the loss and two counts
+    scalars = 8 + 3 + 2  # each array's squared norm; the loss and two counts; each block's largest output
     assert found["traffic_bytes"]["data"] == 4 * (found["parameters"] + scalars)
 
 

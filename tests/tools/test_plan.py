@@ -12,12 +12,12 @@ import pytest
 from jaxhp.base.config.chips import CHIPS, peak_flops
 from jaxhp.base.config.layout import parse_mesh
 from jaxhp.cli import main
+from jaxhp.engine.step.memory import state_memory
 from jaxhp.engine.step.traced import trace_step
-from jaxhp.models.memory import DeviceSizes, estimate_memory
+from jaxhp.run.setup.program import abstract_program
 from jaxhp.tools.plan.counts import Counts, count_step
 from jaxhp.tools.plan.gpu import PROCESSORS
-from jaxhp.tools.plan.memory import state_memory
-from jaxhp.tools.plan.plan import abstract_program, estimate
+from jaxhp.tools.plan.plan import estimate
 from jaxhp.tools.plan.timing import EFFICIENCY, approximate_counts, estimate_seconds
 from tests import compiled, tiny
 
@@ -89,22 +89,22 @@ def test_counts_agree_with_the_compiled_program(mesh, settings):
 @pytest.mark.every_jax
 def test_executed_flops_are_exact_for_one_device():
     recipe = tiny.recipe()
-    future_half = 3 * 4 * recipe.architecture.layer_flops()[1]
+    future_half = 3 * 4 * recipe.model.arch.layer_flops()[1]
     counts = count_step(trace_step(abstract_program(recipe)))
-    assert counts.flops == 16 * 16 * (recipe.architecture.token_flops() + future_half)
+    assert counts.flops == 16 * 16 * (recipe.model.arch.token_flops() + future_half)
 
 
 def test_the_searchs_quick_counts_and_the_states_size_are_close_to_the_steps():
     recipe = tiny.recipe("data=2,fsdp=2,pipe=2,tensor=2", model__width=512, parallel__recompute="full", batch__size=64)
     program = abstract_program(recipe)
-    arguments = recipe.architecture, recipe.layout, DeviceSizes.of(program.partition), "float32"
+    arguments = recipe.costs, tiny.placed(recipe)
     quick, exact = approximate_counts(*arguments), count_step(trace_step(program))
     assert quick.flops == pytest.approx(exact.flops, rel=0.15)
     for axis in ("data", "fsdp", "pipe", "tensor"):
         assert sum(quick.by_axis(axis).values()) == pytest.approx(sum(exact.by_axis(axis).values()), rel=0.25), axis
     stored = program.partition.stored
     shards = [sharding.shard_shape(stored[key].shape) for key, sharding in program.state_shardings.params.items()]
-    by_formula = estimate_memory(*arguments, "gpu", "blockwise")
+    by_formula = recipe.costs.memory(tiny.placed(recipe))
     assert by_formula["masters"] == 4 * sum(map(math.prod, shards))
     assert state_memory(program) == {kind: by_formula[kind] for kind in ("masters", "moments")}
 
@@ -157,11 +157,8 @@ def test_blockwise_attention_and_a_scan_are_planned_to_be_slower(flags):
 @pytest.mark.parametrize("name", PROCESSORS)
 def test_float32_products_run_at_the_rate_of_a_gpus_cuda_cores(name):
     gpu, recipe = PROCESSORS[name], tiny.recipe()
-    share = DeviceSizes.of(abstract_program(recipe).partition)
     flops = round(2 * gpu.cores * gpu.fpus_per_core * gpu.gigahertz * 1e9 * EFFICIENCY)
-    seconds = estimate_seconds(
-        Counts(flops=flops), recipe.architecture, recipe.layout, share, CHIPS[name.lower()], "float32"
-    )
+    seconds = estimate_seconds(Counts(flops=flops), recipe.costs, tiny.placed(recipe), CHIPS[name.lower()], "float32")
     assert seconds == pytest.approx(1, rel=0.01)
 
 

@@ -48,12 +48,12 @@ def test_one_flipped_bit_is_found_in_its_step_on_another_mesh_and_nothing_is_wri
 def test_a_large_fault_in_a_saved_step_is_found_without_exact(tmp_path, monkeypatch, fault, step, name):
     update = step_module.update
 
-    def faulty(optimizer, clip_norm, state, gradients, squares, measured):
+    def faulty(optimizer, clip_norm, averaging, state, gradients, squares, measured):
         if fault == "gradient":
             squares = jnp.where(state.step == 7, jnp.nan, squares)
         else:
             state = state._replace(params=state.params | {"bias": state.params["bias"] + 3 * (state.step == 7)})
-        return update(optimizer, clip_norm, state, gradients, squares, measured)
+        return update(optimizer, clip_norm, averaging, state, gradients, squares, measured)
 
     with monkeypatch.context() as patch:
         patch.setattr(step_module, "update", faulty)

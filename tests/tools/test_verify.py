@@ -53,14 +53,15 @@ def test_a_big_model_is_narrowed_and_still_fits_its_layout(name):
     config = build(read_settings(Path(__file__).parents[2] / f"configs/{name}.yaml"))
     recipe = resolve(config, parse_mesh(config.mesh), "cpu", None)
     small = in_float32(narrowed(recipe))
-    assert small.architecture.width <= 64 and small.architecture.dropout > 0 and small.compute == "float32"
-    assert resolve_layout(recipe.layout.mesh, config.batch, config.parallel, small.architecture, "cpu") == recipe.layout
+    assert small.model.arch.width <= 64 and small.model.arch.dropout > 0 and small.compute == "float32"
+    small.model.require_fit(recipe.layout.mesh, config.parallel)
+    assert resolve_layout(recipe.layout.mesh, config.batch, config.parallel, small.context, "cpu") == recipe.layout
 
 
 @pytest.mark.parametrize("exact_sums", [True, False])
 def test_exact_compares_bits_and_fails_if_the_sums_are_plain(monkeypatch, exact_sums):
     if not exact_sums:
-        monkeypatch.setattr("jaxhp.engine.step.program.ExactSharded", Sharded)
+        monkeypatch.setattr("jaxhp.engine.step.engine.ExactSharded", Sharded)
     with own.default_promotion():
         found = jaxhp.verify(build(spiking.SETTINGS | {"mesh": "3x1x1", "exact": True}), **spiking.parts())
     assert (found.ok, found.worst.kind == "bits") == (exact_sums, not exact_sums)

@@ -4,9 +4,9 @@ import math
 import re
 from dataclasses import dataclass
 
+from jaxhp.base.arithmetic import divisors, one_of, round_up
 from jaxhp.base.config.settings import MAX_BATCH, MAX_DEVICES, BatchSettings, ParallelSettings
 from jaxhp.base.errors import InputError
-from jaxhp.models.architecture import Architecture, divisors, one_of, round_up
 
 AXES = ("data", "fsdp", "expert", "pipe", "context", "tensor")
 MICROBATCH_TOKENS = 8192  # the most in a microbatch that is chosen without knowing the device's memory
@@ -116,13 +116,11 @@ def resolve_layout(
     mesh: MeshShape,
     batch: BatchSettings,
     parallel: ParallelSettings,
-    arch: Architecture | None,
+    context: int,
     platform: str,
     exact: bool = False,
 ) -> Layout:
-    """`arch` is None for a user's own model, which checks the layout when it is built."""
-    if arch:
-        _check_model_fits(mesh, parallel, arch)
+    """`context` is the tokens in an example, or 1 if it is no text."""
     local = _local_batch(batch, mesh)
     if local * mesh.replicas > MAX_BATCH:
         raise InputError(f"the batch has {local * mesh.replicas:,} examples in a step. The limit is {MAX_BATCH:,}.")
@@ -138,7 +136,6 @@ def resolve_layout(
     if batch.micro:
         accumulation = local // batch.micro
     else:
-        context = arch.context if arch else 1
         accumulation = batch.accumulation or accumulations(local, context, mesh, parallel.interleave)[0]
     if accumulation % group:
         raise InputError(
@@ -198,43 +195,3 @@ def accumulations(
 def _group(mesh: MeshShape, interleave: int) -> int:
     """An interleaved schedule moves microbatches in groups of this many."""
     return mesh.pipe if interleave > 1 else 1
-
-
-def _check_model_fits(mesh: MeshShape, parallel: ParallelSettings, arch: Architecture) -> None:
-    """The advice is always to change the mesh: a resumed or pretrained model's shape is fixed."""
-    if mesh.expert > 1 and not arch.experts:
-        raise InputError(
-            f"the mesh's expert axis is {mesh.expert}, but the model has no experts. "
-            "Drop that axis, or for a new model set --model.experts."
-        )
-    split_by = {
-        "tensor": ["heads", "kv_heads", "mlp_width", *(["context"] if parallel.sequence else [])],
-        "fsdp": ["width"],
-        "expert": ["experts"],
-    }
-    for axis, keys in split_by.items():
-        sizes = {key: getattr(arch, key) for key in keys}
-        for key, size in sizes.items():
-            if size % mesh.sizes[axis]:
-                raise InputError(
-                    f"model.{key} is {size}, but must be a multiple of the mesh's {axis} axis ({mesh.sizes[axis]}). "
-                    f"Make that axis {one_of(divisors(math.gcd(*sizes.values())))}."
-                )
-    _check_context_axis(mesh, parallel, arch)
-    if arch.layers < mesh.pipe * parallel.interleave:
-        chunks = f" of {parallel.interleave} chunks" if parallel.interleave > 1 else ""
-        raise InputError(
-            f"model.layers is {arch.layers}, too few for {mesh.pipe} pipeline stages{chunks}. "
-            f"Make the mesh's pipe axis{' times parallel.interleave' if chunks else ''} {arch.layers} or less."
-        )
-
-
-def _check_context_axis(mesh: MeshShape, parallel: ParallelSettings, arch: Architecture) -> None:
-    """It splits what `tensor` leaves to a device: the heads within attention, and the positions everywhere else."""
-    heads, positions = arch.heads // mesh.tensor, arch.context // (mesh.tensor if parallel.sequence else 1)
-    if heads % mesh.context or positions % mesh.context:
-        left = f"of the model's {arch.heads} heads each tensor device has {heads}, and it " if mesh.tensor > 1 else ""
-        raise InputError(
-            f"the mesh's context axis is {mesh.context}, but {left}must divide both the {heads} heads and the "
-            f"{positions} positions. Make that axis {one_of(divisors(math.gcd(heads, positions)))}."
-        )

@@ -7,7 +7,9 @@ from enum import Enum, auto
 from typing import Literal, TypedDict
 
 Value = bool | int | float | str | list[str] | list[float] | None
-Part = Literal["model", "data", "optimizer", "attention", "mlp", "loss_terms"]  # what a user can give in Python
+# What a user can give in Python. A "model" comes with its loss and examples. A "language model" trains on tokens.
+Part = Literal["model", "language model", "loss", "data", "optimizer", "attention", "mlp", "loss_terms"]
+ANY_MODEL: tuple[Part, ...] = ("model", "language model")
 
 
 class Binding(Enum):

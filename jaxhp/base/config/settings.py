@@ -15,7 +15,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from jaxhp.base.config import rules
 from jaxhp.base.config.families import FamilyName
 from jaxhp.base.config.keys import setting_error
-from jaxhp.base.config.rules import Binding, Declaration, Rules, Value
+from jaxhp.base.config.rules import ANY_MODEL, Binding, Declaration, Rules, Value
 
 # Far past any real run. Beyond them, merely describing the model could take minutes or all memory.
 MAX_LAYERS, MAX_WIDTH, MAX_MLP_WIDTH, MAX_EXPERTS = 2**11, 2**17, 2**20, 2**16
@@ -160,23 +160,27 @@ class ModelSettings(Section):
         BINDS_WEIGHTS, older=None, idle=rules.NO_WINDOW,
     )  # fmt: skip
     activation: Literal["silu", "gelu", "gelu_tanh"] | None = setting(
-        None, "of the MLP [the family's]", BINDS_WEIGHTS, older=None, replaced_by=("model", "mlp")
+        None, "of the MLP [the family's]", BINDS_WEIGHTS, older=None, replaced_by=(*ANY_MODEL, "mlp")
     )
     mlp_width: Count | None = setting(
         None, "hidden width of the MLP [4 x width; gated: about 8/3 x width]",
-        BINDS_WEIGHTS, most=MAX_MLP_WIDTH, replaced_by=("model", "mlp"),
+        BINDS_WEIGHTS, most=MAX_MLP_WIDTH, replaced_by=(*ANY_MODEL, "mlp"),
     )  # fmt: skip
-    context: Count = setting(64, "tokens in a training window", BINDS_RUN, most=MAX_CONTEXT)
+    context: Count = setting(64, "tokens in a training window", BINDS_RUN, most=MAX_CONTEXT, replaced_by=("model",))
     max_context: Count | None = setting(
         None, "the longest window that the model can take [context]", BINDS_RUN, shapes_weights=rules.IS_GPT2
     )
     dropout: Fraction = setting(0.0, "dropout on embeddings, attention and residuals", BINDS_RUN, anew=rules.on_init)
     attention_dropout: Fraction | None = setting(
         None, "on attention alone; 0 keeps the fused kernels [dropout]",
-        BINDS_RUN, older=None, anew=rules.on_init, replaced_by=("model", "attention"),
+        BINDS_RUN, older=None, anew=rules.on_init, replaced_by=(*ANY_MODEL, "attention"),
     )  # fmt: skip
     vocab: Count | None = setting(
-        None, "vocabulary size: the tokenizer's, or more [the tokenizer's]", BINDS_WEIGHTS, most=MAX_VOCAB
+        None,
+        "vocabulary size: the tokenizer's, or more [the tokenizer's]",
+        BINDS_WEIGHTS,
+        most=MAX_VOCAB,
+        replaced_by=("model",),
     )
     norm_eps: Positive = setting(1e-5, "added to the variance in norms", BINDS_WEIGHTS)
     rope_theta: Positive = setting(10000.0, "base of the rotary positions", BINDS_RUN, idle=rules.IS_GPT2)
@@ -188,16 +192,16 @@ class ModelSettings(Section):
         None, "a letter a layer, repeated: R has rotary positions, N none [R; smollm3: RRRN]",
         BINDS_WEIGHTS, older=None, idle=rules.IS_GPT2,
     )  # fmt: skip
-    rope_scaling: RopeScalingSettings = section(RopeScalingSettings, replaced_by=("model",))
+    rope_scaling: RopeScalingSettings = section(RopeScalingSettings, replaced_by=ANY_MODEL)
     padding_token: Natural | None = setting(
         None, "a token whose embedding gets no gradient as an input [none]", BINDS_RUN, older=None
     )
     tie_embeddings: bool = setting(True, "use the token embedding as the output layer", BINDS_WEIGHTS)
     experts: Natural = setting(
-        0, "experts in each MLP; 0 for a dense model", BINDS_WEIGHTS, most=MAX_EXPERTS, replaced_by=("model", "mlp")
+        0, "experts in each MLP; 0 for a dense model", BINDS_WEIGHTS, most=MAX_EXPERTS, replaced_by=(*ANY_MODEL, "mlp")
     )
     experts_per_token: Count = setting(
-        2, "experts that each token is sent to", BINDS_WEIGHTS, idle=rules.NO_EXPERTS, replaced_by=("model", "mlp")
+        2, "experts that each token is sent to", BINDS_WEIGHTS, idle=rules.NO_EXPERTS, replaced_by=(*ANY_MODEL, "mlp")
     )
     normalize_gates: bool | None = setting(
         None, "scale a token's chosen experts' weights to sum to 1 [if it has several]",
@@ -207,7 +211,12 @@ class ModelSettings(Section):
         1.25, "an expert's room, over its even share of a sequence; 0 drops no token", BINDS_RUN, idle=rules.NO_EXPERTS
     )
     z_loss: NonNegative = setting(
-        0.0, "weight of the square of the logits' log-sum-exp in the loss", BINDS_RUN, older=0.0, anew=rules.on_init
+        0.0,
+        "weight of the square of the logits' log-sum-exp in the loss",
+        BINDS_RUN,
+        older=0.0,
+        anew=rules.on_init,
+        replaced_by=("model", "loss"),
     )
     balance_weight: NonNegative = setting(
         0.01, "weight of each layer's load-balancing loss", BINDS_RUN, idle=rules.NO_EXPERTS
@@ -366,7 +375,7 @@ class ParallelSettings(Section):
     )
     sequence: bool = setting(
         False, "split norms, dropout and the residual stream by position over tensor",
-        FREE, idle=rules.NO_TENSOR, off_by_default=True, replaced_by=("model", "mlp"), planned=True,
+        FREE, idle=rules.NO_TENSOR, off_by_default=True, replaced_by=("model", "loss", "mlp"), planned=True,
     )  # fmt: skip
     interleave: Count = setting(
         1, "chunks of layers on each pipeline stage",
@@ -378,7 +387,7 @@ class ParallelSettings(Section):
     )  # fmt: skip
     attention: Literal["cudnn", "blockwise"] | None = setting(
         None, "blockwise rules out the fused kernels; cudnn fails if its trial does [an exact run keeps its first]",
-        FREE, older=None, anew=rules.on_leaving_exact, replaced_by=("model", "attention"),
+        FREE, older=None, anew=rules.on_leaving_exact, replaced_by=("model", "loss", "attention"),
     )  # fmt: skip
 
 
@@ -416,6 +425,9 @@ class CheckpointSettings(Section):
 class EvalSettings(Section):
     every: Natural = setting(100, "steps between evaluations; 0 evaluates the last step only", FREE)
     batches: Natural = setting(20, "batches in an evaluation; 0 is the whole split", FREE, defines_validation=True)
+    average: Fraction = setting(
+        0.0, "also keep and validate a moving average of the weights with this decay; 0 is off", FREE, older=0.0
+    )
 
 
 class DistributedSettings(Section):
@@ -465,10 +477,10 @@ class Config(Section):
     freeze: Texts = setting([], "layer types or path patterns that do not train", BINDS_TRAINED, older=[])
     tensorboard: bool = setting(False, "also write TensorBoard events", FREE)
     profile: bool = setting(False, "write a trace of a few steps", NOT_STORED)
-    model: ModelSettings = section(ModelSettings, replaced_by=("model",))
+    model: ModelSettings = section(ModelSettings, replaced_by=ANY_MODEL)
     batch: BatchSettings = section(BatchSettings)
     data: DataSettings = section(DataSettings, replaced_by=("model", "data"))
-    lora: LoraSettings = section(LoraSettings, replaced_by=("model",))
+    lora: LoraSettings = section(LoraSettings)
     optimizer: OptimizerSettings = section(OptimizerSettings, replaced_by=("optimizer",))
     precision: PrecisionSettings = section(PrecisionSettings)
     parallel: ParallelSettings = section(ParallelSettings, decides_bits=True, may_differ_in_replay=True)

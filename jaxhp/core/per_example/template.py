@@ -1,4 +1,4 @@
-"""A user's module as a pure function of its parameters and one example."""
+"""A module as a pure function of its parameters, and of one example."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -29,15 +29,19 @@ class Template:
 
     def __init__(self, module: nnx.Module) -> None:
         self._graph, state = nnx.split(module)
-        self._leaves, self._constants = by_name(state), constants(module)
+        self._leaves, self._constants, self.module = by_name(state), constants(module), module
+        self.parameters = [name for name, (_, leaf) in self._leaves.items() if is_trained(leaf)]
+        self._shapes = jax.tree.map(jnp.shape, [self._leaves[name][1].get_raw_value() for name in self.parameters])
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Template) or self._graph != other._graph:
             return False
+        if self._shapes != other._shapes:
+            return False
         ours, theirs = self._constants, other._constants
         return ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
 
-    def filled(self, params: Mapping[str, Array], seed: ArrayLike, training: bool) -> nnx.Module:
+    def filled(self, params: Mapping[str, Array | Weight], seed: ArrayLike, training: bool) -> Any:
         """A new module with these parameters, each of whose random streams starts from `seed` and its own name."""
 
         def fill(name: str, leaf: Any) -> Any:
@@ -77,7 +81,7 @@ class Template:
             return function(module, *inputs)
 
         each = with_wide_gradients(one) if any(dtype in HALF for dtype in dtypes.values()) else one
-        result = as_on_one_device(jax.vmap(each, (None, 0, 0)), (*c.REPLICAS, "pipe"))(params, seeds, inputs)
+        result = as_on_one_device(jax.vmap(each, (None, 0, 0)), (*c.TARGETS, "pipe"))(params, seeds, inputs)
         if any("tensor" in c.varying_axes(leaf) for leaf in jax.tree.leaves(result)):
             raise InputError(
                 "the model or its loss reads a weight of one of jaxhp's layers directly, but a device holds only its "

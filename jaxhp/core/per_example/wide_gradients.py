@@ -8,7 +8,7 @@ travels widened to float32, and where it meets an example, `y = op(x, w)` become
     y = op(x, stop_gradient(w).astype(half))             # the value, and the gradient of x
     shadow = op(stop_gradient(x).astype(float32), w)     # never read: only the gradient of w
 
-The values are those of the user's code, bit for bit. `parallel.weights` does the same by hand for the GPT's layers.
+The values are those of the user's code, bit for bit. `core.weights` does the same by hand for jaxhp's layers.
 """
 
 from collections.abc import Callable, Sequence

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax import Array
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 
 from jaxhp.base.private import unchecked_vma
 
@@ -83,8 +83,14 @@ def _lower(context: Any, *args: Any, traced: _Traced, likes: tuple) -> Any:
         return mlir.lower_fun(traced.run)(context.replace(avals_in=traced.inputs, avals_out=traced.outputs), *args)
 
 
+def _batched(args: tuple, dims: tuple, *, traced: _Traced, likes: tuple) -> tuple[list, list[int]]:
+    results = call_opaque(jax.vmap(traced.run, dims), list(likes), *args, lowering=traced.lowering)
+    return results, [0] * len(results)
+
+
 _opaque = core.Primitive("opaque_kernel")
 _opaque.multiple_results = True
 _opaque.def_impl(lambda *args, traced, likes: traced.run(*args))
 _opaque.def_abstract_eval(_types)
+batching.primitive_batchers[_opaque] = _batched
 mlir.register_lowering(_opaque, _lower)

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
+from jaxhp.base.arithmetic import divisors, one_of
 from jaxhp.base.errors import InputError
 from jaxhp.core.spmd import collectives as c
-from jaxhp.models.architecture import divisors, one_of
 
 
-def require_divisible(what: str, size: int) -> None:
-    if size % c.size("tensor"):
+def require_divisible(what: str, size: int, axis: str = "tensor") -> None:
+    if size % c.size(axis):
         raise InputError(
-            f"{what} is {size}, but must be a multiple of the mesh's tensor axis ({c.size('tensor')}). "
+            f"{what} is {size}, but must be a multiple of the mesh's {axis} axis ({c.size(axis)}). "
             f"Make that axis {one_of(divisors(size))}."
         )
 
@@ -27,6 +27,15 @@ class Residual:
     """How the residual stream lies on the `tensor` axis."""
 
     by_position: bool = False
+
+    @property
+    def parts(self) -> int:
+        """How many devices share a sequence's positions."""
+        return c.size(("context", "tensor") if self.by_position else "context")
+
+    def own(self, x: Array) -> Array:
+        """The inverse of `whole`."""
+        return c.own_part(x, "tensor", 1) if self.by_position else x
 
     def whole(self, x: Array) -> Array:
         """The stream `x` at all of this `context` device's positions, alike on all `tensor` devices."""

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from jaxhp.core.batches import Batch, Tokens
 from jaxhp.data.formats.stream import TokenStream
 from jaxhp.data.sampling.cursors import Cursor, inherit, match
 from jaxhp.data.sampling.order import Mix, window_of
 from jaxhp.data.sampling.packing import Conversations, Packed
-from jaxhp.data.sampling.source import Batch, Source
-from jaxhp.data.sampling.windows import Tokens, Windows, digest
+from jaxhp.data.sampling.source import Source
+from jaxhp.data.sampling.windows import Windows, digest
 
 DataSet = TokenStream | Conversations
 

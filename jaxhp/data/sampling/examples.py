@@ -4,16 +4,15 @@ import hashlib
 import threading
 from collections.abc import Mapping
 from numbers import Number
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Protocol
 
 import jax
 import numpy as np
 from jax.tree_util import KeyPath, keystr
 
 from jaxhp.base.errors import InputError, first_line
-from jaxhp.data.sampling.source import Batch
+from jaxhp.core.batches import Batch, Example, Rows, describe
 
-Example: TypeAlias = Any  # a pytree of arrays
 FINGERPRINTED = 32  # examples, spread evenly through the data
 
 
@@ -23,11 +22,6 @@ class Indexed(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, number: int, /) -> Example: ...
-
-
-class Rows(NamedTuple):
-    examples: Example  # each leaf is [example, ...]
-    present: np.ndarray  # bool [example]: False for padding
 
 
 class Examples:
@@ -103,11 +97,6 @@ class Examples:
         except Exception as error:
             raise InputError(f"{where} cannot be read ({type(error).__name__}: {first_line(error)}).") from error
         return jax.tree.map_with_path(lambda path, leaf: _narrowed(where, path, leaf), example)
-
-
-def describe(example: Example) -> str:
-    """Its structure, dtypes and shapes, as in `{image: float32[8, 8], label: int32[]}`."""
-    return repr(jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", example)).replace("'", "")
 
 
 def _type(example: Example) -> object:

@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxhp.base.errors import InputError
 from jaxhp.base.terminal import counted
+from jaxhp.core.batches import MOST_DOCUMENTS, Tokens
 from jaxhp.data.chat.conversations import Index
 from jaxhp.data.formats.stream import TokenFile, TokenStream
-from jaxhp.data.sampling.source import MOST_DOCUMENTS
-from jaxhp.data.sampling.windows import Tokens, digest
+from jaxhp.data.sampling.windows import digest
 
 
 class Conversations:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import jax
 import numpy as np
 
-from jaxhp.data.sampling.source import Batch
+from jaxhp.core.batches import Batch
 
 BATCHES_AHEAD = 3
 THREADS = 16  # on network storage a read is mostly waiting

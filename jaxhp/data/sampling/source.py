@@ -1,11 +1,10 @@
 """What a run needs of a data set."""
 
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol
 
 import numpy as np
 
-Batch: TypeAlias = Any  # a pytree of arrays, each [example, ...], in the form that its task expects
-MOST_DOCUMENTS = 64  # in a window, for cuDNN's attention
+from jaxhp.core.batches import Batch
 
 
 class Source(Protocol):

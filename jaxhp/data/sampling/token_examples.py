@@ -1,10 +1,10 @@
-"""A user's data set of token ids as a `Source` for the built-in GPT."""
+"""A user's data set of token ids as a `Source` for a language model."""
 
 import numpy as np
 
 from jaxhp.base.errors import InputError
-from jaxhp.data.sampling.examples import Examples, Indexed, describe
-from jaxhp.data.sampling.windows import Tokens
+from jaxhp.core.batches import Tokens, describe
+from jaxhp.data.sampling.examples import Examples, Indexed
 
 
 class TokenExamples(Examples):
@@ -23,7 +23,7 @@ class TokenExamples(Examples):
         parts = example if isinstance(example, tuple) else (example, np.ones(context, np.float32))
         if [np.shape(part) for part in parts] != [(context + 1,), (context,)] or parts[0].dtype.kind not in "iu":
             raise InputError(
-                f"{self._name}[{number}] is {describe(example):.300}, but the built-in GPT takes {context + 1} integer "
+                f"{self._name}[{number}] is {describe(example):.300}, but the model takes {context + 1} integer "
                 f"token ids (model.context + 1), or a tuple of those and {context} loss weights."
             )
         ids, loss_weights = parts

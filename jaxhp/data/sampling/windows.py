@@ -5,32 +5,15 @@ import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
-from types import ModuleType
-from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from jaxhp.base.errors import InputError
+from jaxhp.core.batches import Tokens
 from jaxhp.data.formats.disk import Range
 from jaxhp.data.formats.stream import TokenStream
 
 Span = tuple[TokenStream, int, int]  # `stream[start:stop]`
-AnyArray = TypeVar("AnyArray")
-
-
-class Tokens(NamedTuple):
-    """A batch for the GPT."""
-
-    ids: np.ndarray  # int32 [example, context + 1]
-    loss_weights: np.ndarray  # float32 [example, context]: one for each target
-    positions: np.ndarray | None = None  # int32 [example, context]: each input's, in its document, if they are separate
-
-
-def real_tokens(loss_weights: AnyArray, xp: ModuleType) -> AnyArray:
-    """Which of the `ids` are not padding, which is all that follows a row's last target. With NumPy or `jax.numpy`."""
-    ids = xp.arange(xp.shape(loss_weights)[1] + 1)[None]
-    last = xp.where(loss_weights != 0, ids[:, 1:], -1).max(1, keepdims=True)
-    return ids <= last
 
 
 class Windows:

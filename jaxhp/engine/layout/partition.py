@@ -14,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxhp.base.config.layout import Layout, round_up
+from jaxhp.base.config.layout import Layout
 from jaxhp.base.names import split_name
+from jaxhp.core.parameters import Declared, by_block, shard_length
 from jaxhp.core.precision.policy import FLOAT32
 from jaxhp.core.spmd.collectives import REPLICAS, TARGETS, VOCAB
+from jaxhp.engine.layout.slots import Kinds, numbered, place_blocks
 
 # The mesh axes that split each logical axis. Any other is never split. One that they do not divide is padded.
 MESH_AXES = {
@@ -28,22 +30,8 @@ MESH_AXES = {
     "width": ("fsdp",),
     "rows": ("fsdp",),  # in place of `width`, for a parameter that has none to split
 }
-VOCAB_TILE = 128
 
 AnyArray = TypeVar("AnyArray", np.ndarray, jax.Array)
-
-
-@dataclass(frozen=True)
-class Declared:
-    """A parameter as the model states it: of one layer, unpadded, with no trace of a mesh."""
-
-    shape: tuple[int, ...]
-    axes: tuple[str | None, ...]
-    mean: float = 0.0  # of the initial values
-    std: float = 0.0
-    trains: bool = True
-    decays: bool = True  # False if `optimizer.no_decay` covers it
-    dtype: np.dtype = FLOAT32  # that it is held in; only a frozen one has another
 
 
 @dataclass(frozen=True)
@@ -84,31 +72,35 @@ class Stored:
 class Partition:
     """The stored form of a model's parameters under a layout.
 
-    The layers `blocks.N`, which all have the same parameters, are dealt to the stages in chunks. A chunk's layers are
-    either unrolled (`slots` of them, and `repeats` is 1) or run by `lax.scan` (the reverse). The array
-    `slots.U.mlp.up.kernel` stacks slot U's layers by stage, chunk and repeat, and is split over `pipe` by row. With
-    8 layers unrolled on 2 stages, `slots.0.*` stacks layers 0 and 4.
+    The layers `blocks.N` are dealt to the stages' slots (see `slots`). The array `slots.U.mlp.up.kernel` stacks slot
+    U's layers by stage, chunk and repeat, and is split over `pipe` by row. With 8 equal layers unrolled on 2 stages,
+    `slots.0.*` stacks layers 0 and 4.
 
     Args:
-      scan: scan a chunk's layers, however few they are.
-      stacked: False stores every parameter under its own name, for a model whose blocks cannot be run as a stack.
+      kinds, lone_branches: as for `place_blocks`. By default blocks of one shape are of one kind. With no kinds, every
+        parameter is stored under its own name, as for a model whose blocks cannot be run as a stack.
     """
 
     def __init__(
-        self, declared: Mapping[str, Declared], layout: Layout, scan: bool = False, stacked: bool = True
+        self, declared: Mapping[str, Declared], layout: Layout, kinds: Kinds | None = None, lone_branches: bool = False
     ) -> None:
         self.declared, self.layout, self.sizes = dict(declared), layout, layout.mesh.sizes
-        places = {name: split_name(name) if stacked else (None, name) for name in declared}
-        self.depth = len({layer for layer, _ in places.values()} - {None})
-        self.layers = _place_layers(self.depth, layout, scan)
+        places = {name: (None, name) if kinds == () else split_name(name) for name in declared}
+        self.depth = len(kinds or {layer for layer, _ in places.values()} - {None})
+        blocks = by_block(declared, self.depth)
+        # Rows of one stack may differ in whether they train or decay.
+        shapes = numbered([{name: one.as_built for name, one in block.items()} for block in blocks])
+        kinds = numbered(list(zip(shapes, kinds or shapes, strict=True)))
+        self.layers = place_blocks(shapes, kinds, layout, lone_branches)
+        slot_of = {layer: slot for (*_, slot), layer in np.ndenumerate(self.layers)}
+        like = {slot: shapes[layer] for layer, slot in slot_of.items() if layer >= 0}  # the first block of its shape
         self.stored: dict[str, Stored] = {}
         for name, (layer, inner) in places.items():
             if layer is None:
                 self.stored[name] = self._store(declared[name], (name,), stacked=False)
-            elif layer == 0:
-                for slot in range(self.slots):
-                    names = tuple(f"blocks.{n}.{inner}" if n >= 0 else None for n in self.layers[..., slot].flat)
-                    self.stored[f"slots.{slot}.{inner}"] = self._store(declared[name], names, stacked=True)
+            for slot in sorted(slot for slot in like if like[slot] == layer):
+                names = tuple(f"blocks.{n}.{inner}" if n >= 0 else None for n in self.layers[..., slot].flat)
+                self.stored[f"slots.{slot}.{inner}"] = self._store(declared[name], names, stacked=True)
 
     def only(self, names: Collection[str]) -> "Partition":
         """The same places, for these parameters alone. A stack that has others too holds zeros in their rows."""
@@ -217,26 +209,9 @@ class Partition:
         splits = [self._present(MESH_AXES.get(axis or "", ())) for axis in axes]
         parts = [math.prod(self.sizes[axis] for axis in split) for split in splits]
         shape = [
-            part * _shard_length(axis, math.ceil(n / part))
+            part * shard_length(axis, math.ceil(n / part))
             for axis, n, part in zip(axes, parameter.shape, parts, strict=True)
         ]
         if stacked:
             shape, splits = [len(names), *shape], [self._present(("pipe",)), *splits]
         return Stored(parameter, names, stacked, tuple(shape), tuple(splits))
-
-
-def _shard_length(axis: str | None, length: int) -> int:
-    """A large vocabulary is padded to whole tiles of a matrix unit. Left as it is, XLA pads it at every product."""
-    return round_up(length, VOCAB_TILE) if axis == "vocab" and length > 8 * VOCAB_TILE else length
-
-
-def _place_layers(count: int, layout: Layout, scan: bool) -> np.ndarray:
-    """The layer at each `[stage, chunk, repeat, slot]`, or -1 where a chunk is one layer short."""
-    stages, chunks = layout.mesh.pipe, layout.interleave
-    if count == 0:
-        return np.empty((stages, chunks, 1, 0), np.int32)
-    runs = np.array_split(np.arange(count, dtype=np.int32), stages * chunks)
-    longest = len(runs[0])
-    table = np.stack([np.pad(run, (0, longest - len(run)), constant_values=-1) for run in runs])
-    scanned = scan or longest > layout.unroll
-    return table.reshape(chunks, stages, -1, 1 if scanned else longest).swapaxes(0, 1)

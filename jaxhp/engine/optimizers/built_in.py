@@ -1,4 +1,4 @@
-"""The built-in optimizer: AdamW, with or without Muon for the blocks' matrices."""
+"""The built-in optimizer: AdamW, with or without Muon for the parameters that are marked as matrices."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -10,11 +10,13 @@ import optax
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+from jaxhp.base.config.schedule import Schedule
+from jaxhp.base.config.settings import OptimizerSettings
+from jaxhp.core.parameters import Declared
 from jaxhp.core.weights import Arrays
-from jaxhp.engine.layout.partition import Declared, Partition, Stored
+from jaxhp.engine.layout.partition import Partition, Stored
 from jaxhp.engine.optimizers import muon
 from jaxhp.engine.optimizers.schedule import learning_rate
-from jaxhp.run.settings.recipe import Recipe
 
 
 class Moments(NamedTuple):
@@ -29,12 +31,21 @@ class Moments(NamedTuple):
 class BuiltInOptimizer:
     """An `Optimizer`. Adam or Muon gives each parameter's direction, and all share one rate and one weight decay."""
 
-    def __init__(self, recipe: Recipe, partition: Partition, mesh: Mesh | AbstractMesh) -> None:
-        settings, self._schedule = recipe.config.optimizer, recipe.schedule
-        matrices = muon.matrices(partition) if settings.kind == "muon" else set()
+    own_average = None
+
+    def __init__(
+        self,
+        settings: OptimizerSettings,
+        schedule: Schedule,
+        partition: Partition,
+        mesh: Mesh | AbstractMesh,
+        platform: str,
+    ) -> None:
+        self._schedule = schedule
+        matrices = {name for name, declared in partition.declared.items() if declared.matrix}
         for_adam, for_muon = partition.only(partition.declared.keys() - matrices), partition.only(matrices)
         self._adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.eps)
-        self._muon = muon.Muon(for_muon, mesh, settings.momentum, recipe.platform)
+        self._muon = muon.Muon(for_muon, mesh, settings.momentum, platform)
         self._decay = {key: settings.weight_decay * _decays(leaf, partition) for key, leaf in partition.stored.items()}
 
         self._parts = parts = {"mu": for_adam, "nu": for_adam, "momentum": for_muon}

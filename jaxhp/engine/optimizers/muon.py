@@ -7,6 +7,7 @@ momentum stays sharded, and each step deals whole matrices out to the devices of
 import math
 from collections import defaultdict
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,17 +23,8 @@ from jaxhp.engine.layout.partition import Partition, Stored
 ITERATIONS, COEFFICIENTS, EPSILON = 5, (3.4445, -4.7750, 2.0315), 1e-8  # of the Newton-Schulz iteration, as in optax
 RMS = 0.2  # of an update, which is about Adam's, so that one rate and decay serve both (Liu et al., 2025)
 
+T = TypeVar("T")
 Splits = tuple[tuple[str, ...], ...]  # the mesh axes over each dimension of `[matrix, row, column]`
-
-
-def matrices(partition: Partition) -> set[str]:
-    """The names of the blocks' matrices. Each expert has its own."""
-    found: set[str] = set()
-    for key, leaf in partition.stored.items():
-        dimensions = len(leaf.declared.shape) - ("expert" in leaf.declared.axes)
-        if leaf.stacked and dimensions == 2 and key.rpartition(".")[2] not in ("bias", "scale"):
-            found.update(filter(None, leaf.names))
-    return found
 
 
 class Muon:
@@ -50,7 +42,8 @@ class Muon:
         momentum = optax.tree.update_moment(gradients, momentum, beta, 1)
         ahead = optax.tree.update_moment(unbiased(gradients, beta, count), unbiased(momentum, beta, count + 1), beta, 1)
         directions = jax.shard_map(self._directions, mesh=self._mesh, in_specs=(specs,), out_specs=specs)(ahead)
-        lengths = {key: max(leaf.declared.shape[-2:]) for key, leaf in self._partition.stored.items()}
+        stored = self._partition.stored
+        lengths = {key: max(map(math.prod, _sides(leaf, leaf.declared.shape)[1:])) for key, leaf in stored.items()}
         return {key: RMS * math.sqrt(length) * directions[key] for key, length in lengths.items()}, momentum
 
     def _directions(self, shards: Arrays) -> Arrays:
@@ -58,8 +51,7 @@ class Muon:
         stored = self._partition.stored
         groups: defaultdict[tuple[tuple[int, ...], Splits], Arrays] = defaultdict(dict)
         for key, shard in shards.items():
-            stack = _upright(stored[key], shard)
-            stack = stack.reshape(-1, *stack.shape[-2:])  # [matrix, row, column]
+            stack = _upright(stored[key], shard.reshape(list(map(math.prod, _sides(stored[key], shard.shape)))))
             groups[stack.shape[1:], _splits(stored[key])][key] = stack
 
         directions = {}
@@ -114,8 +106,15 @@ def _upright(leaf: Stored, array: Array) -> Array:
 
 
 def _splits(leaf: Stored) -> Splits:
-    *outer, rows, columns = leaf.splits
-    return (sum(outer, ()), columns, rows) if _is_turned(leaf) else (sum(outer, ()), rows, columns)
+    outer, rows, columns = (sum(side, ()) for side in _sides(leaf, leaf.splits))
+    return (outer, columns, rows) if _is_turned(leaf) else (outer, rows, columns)
+
+
+def _sides(leaf: Stored, dims: tuple[T, ...]) -> tuple[tuple[T, ...], ...]:
+    """Those of the dimensions that count the matrices, those that make up the rows, and those of the columns."""
+    assert leaf.declared.matrix
+    rows, columns = leaf.declared.matrix
+    return dims[: -rows - columns], dims[-rows - columns : -columns], dims[-columns:]
 
 
 def _precision(mesh: Mesh | AbstractMesh, platform: str) -> lax.PrecisionLike:

@@ -1,6 +1,6 @@
 """What the step and a checkpoint need of an optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import optax
@@ -16,12 +16,16 @@ class Optimizer(Protocol):
     Attributes:
       partitions: for each of its trees (see `to_trees`) that is in stored form, the parameters that it has arrays for.
       is_elementwise: whether it needs no collectives.
+      own_average: `(state, params) -> params`, if the weights to use are an average that it keeps.
       shardings: a `NamedSharding` for each array of its state.
     """
 
     partitions: dict[str, Partition]
     is_elementwise: bool
     shardings: optax.OptState
+
+    @property
+    def own_average(self) -> Callable[[optax.OptState, Arrays], Arrays] | None: ...
 
     def init(self, params: Arrays) -> optax.OptState:
         """Returns the state before the first update of `params`, which are in stored form."""

@@ -63,6 +63,21 @@ class OwnOptimizer:
             ) from error
         self.shardings = jax.tree.map_with_path(self._sharding, self._abstract)
 
+    @property
+    def own_average(self) -> Callable[[optax.OptState, Arrays], Arrays] | None:
+        """A schedule-free optimizer trains on other weights than those that it is to be judged by."""
+
+        def schedule_free(state: optax.OptState) -> list[optax.OptState]:
+            parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, optax.contrib.ScheduleFreeState))
+            found = [part for part in parts if isinstance(part, optax.contrib.ScheduleFreeState)]
+            return [part for part in found if jax.tree.structure(part.z) == jax.tree.structure(self._shapes)]  # type: ignore[operator]
+
+        def average(state: optax.OptState, params: Arrays) -> Arrays:
+            whole = optax.contrib.schedule_free_eval_params(schedule_free(state)[0], self._whole(params))
+            return self._resharder.stack(_named(whole))
+
+        return average if schedule_free(self._abstract) else None
+
     def init(self, params: Arrays) -> optax.OptState:
         return self._init(self._whole(params))
 

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxhp.run.settings.recipe import Schedule
+from jaxhp.base.config.schedule import Schedule
 
 
 def learning_rate(schedule: Schedule, updates: Array) -> Array:

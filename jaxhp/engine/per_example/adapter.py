@@ -1,28 +1,26 @@
-"""A user's Flax module and loss as a `Task`."""
+"""`loss(model, example)` as a `Cut` and an `Objective`."""
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 
 from jaxhp.base.config.layout import Layout
 from jaxhp.base.errors import InputError
-from jaxhp.base.terminal import counted, warn
-from jaxhp.core.build import Build, initial_parameters, without_weights
-from jaxhp.core.parameters import constants, declarations
+from jaxhp.base.terminal import warn
+from jaxhp.core.batches import Batch, Example, Tokens, real_tokens
+from jaxhp.core.call import Call, cast, peak
+from jaxhp.core.metrics import Mean, Means, joined
+from jaxhp.core.per_example.refusals import require_stateless
 from jaxhp.core.per_example.template import Template
-from jaxhp.core.precision.casting import decorate
-from jaxhp.core.precision.policy import FLOAT32, Rule, dtype_policy
-from jaxhp.core.weights import Arrays, Weights
-from jaxhp.data.sampling.examples import Example, Rows
-from jaxhp.engine.layout.partition import Partition
+from jaxhp.core.protocols import Given
+from jaxhp.core.weights import Weights
 from jaxhp.engine.per_example.cut import why_not_cut
-from jaxhp.engine.per_example.loss import Loss, means_of
-from jaxhp.engine.per_example.refusals import require_fixed_count, require_stateless
+from jaxhp.engine.per_example.loss import Loss, Stepped, called, means_of, require_fixed_count
 from jaxhp.engine.per_example.stand_ins import (
     BlockInputs,
     blocks_of,
@@ -30,165 +28,107 @@ from jaxhp.engine.per_example.stand_ins import (
     return_from_blocks,
     with_stand_ins,
 )
-from jaxhp.engine.pipeline.stack import Stack, must_scan, rules_by_layer
-from jaxhp.engine.pipeline.stages import Activations, Means, Microbatch, Statistics
-from jaxhp.layers import Attention
-from jaxhp.run.settings.recipe import Recipe
-from jaxhp.run.setup.frozen import frozen_by, with_frozen, with_no_decay
-
-Kind = tuple[dict[str, Rule], Template]  # of a block
 
 
-class ModuleTask:
-    """Trains `build(rngs)` on the mean of `loss(model, example)`. Raises InputError if the layout would change that.
+class ExampleCut:
+    """Each part calls the user's code on one example at a time. The stream is a `BlockInputs`, in float32.
 
-    If the model's `blocks` can be cut out, they are run as a stack on every layout, and the rest of the model is
-    `embed` and `head`. Otherwise all of it is `head`.
+    If the model's `blocks` can be cut out, they are run as a stack on every layout. Otherwise all of it is `read_out`.
+
+    Args:
+      model, decorated: without the dtype policy, and with it.
     """
 
-    def __init__(self, build: Build, loss: Loss, example: Example, recipe: Recipe) -> None:
-        example = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), example)
-        self.example = Rows(example, jax.ShapeDtypeStruct((), bool))  # type: ignore[arg-type]
-        self.loss, self._build = loss, build
-        model = without_weights(build, recipe.config.seed)
-        declared = declarations(model)
-        if not declared:
-            raise InputError(f"the model, a {type(model).__name__}, has no nnx.Param to train.")
-        require_stateless(model, partial(means_of, loss), example)
-        require_fixed_count(model, loss, example)
-        _warn_of_eval_mode(model)
-        self.constants = constants(model)
-        self._name, self._undecorated = type(model).__name__, Template(model)
-        self._why_not_cut = why_not_cut(model, loss, example)
-
-        precision = recipe.config.precision
-        rules = precision.level, recipe.compute, precision.keep_fp32, precision.allow_half
-        found = dtype_policy(model, *rules)
-        self.policy = {name: found.get(name, Rule(FLOAT32, FLOAT32)) for name in declared}
-        declared = with_frozen(declared, frozen_by(recipe.config.freeze, model), model, recipe)
-        declared = with_no_decay(declared, model, recipe)
-        if recipe.compute != "float32":
-            model = decorate(nnx.clone(model), *rules)
-
-        is_cut = self._why_not_cut is None
-        self.outside = Template(with_stand_ins(model) if is_cut else model)
-        self.kinds: list[Kind] = []
-        if is_cut:
-            self.kinds = list(zip(rules_by_layer(self.policy), map(Template, blocks_of(model)), strict=True))
-        self._check(recipe.layout)
-        scan = must_scan(recipe.layout, recipe.platform, any(kind != self.kinds[0] for kind in self.kinds))
-        self.partition = Partition(declared, recipe.layout, scan, stacked=is_cut)
-        if recipe.layout.mesh.tensor > 1 and not any("tensor" in axes for axes in self._splits()):
-            raise InputError(
-                "the mesh has a tensor axis, but the model has none of jaxhp.layers, which alone split over it. "
-                "Build it from those, or give the devices to data or fsdp."
-            )
-
-    def initial_params(self, seed: Array) -> Arrays:
-        return self.partition.stack(initial_parameters(self._build, seed), jnp)
-
-    def stages(self, shared: Weights, training: bool) -> "ModuleStages":
-        return ModuleStages(self, shared, training)
-
-    def has_inner_loops(self, training: bool) -> bool:
-        return self.partition.layout.mesh.tensor > 1  # the model may call jaxhp's layers in a scan of its own
-
-    def module(self, params: Arrays) -> nnx.Module:
-        return self._undecorated.filled(params, 0, training=False)
-
-    def describe(self) -> dict[str, str]:
-        blocks = f", {counted(len(self.kinds), 'block')}" if self.kinds else ""
-        return {"model": f"{self.partition.parameters:,} parameters: {self._name}{blocks}"}
-
-    def _splits(self) -> list[tuple[str, ...]]:
-        return [axes for leaf in self.partition.stored.values() for axes in leaf.splits]
-
-    def _check(self, layout: Layout) -> None:
-        mesh = layout.mesh
-        for axis, named in {"expert": "an expert axis", "context": "a context axis"}.items():
-            if mesh.sizes[axis] > 1:
-                raise InputError(f"the mesh has {named}, which only the built-in GPT can use. Drop it.")
-        if self._why_not_cut and (mesh.pipe > 1 or layout.recompute != "none"):
-            needs = "the mesh's pipe axis" if mesh.pipe > 1 else "parallel.recompute"
-            raise InputError(
-                f"{needs} needs a model that passes its activations through a list of equal blocks, but "
-                f"{self._why_not_cut}. Change the model, or do without."
-            )
-        if mesh.pipe > 1 and len(self.kinds) < mesh.pipe * layout.interleave:
-            raise InputError(
-                f"the model has {len(self.kinds)} blocks, so the mesh's pipe axis times parallel.interleave must be "
-                f"{len(self.kinds)} or less."
-            )
-
-
-class ModuleStages:
-    """Implements `Stages`. What passes between the blocks is a `BlockInputs`, or None if the model is not cut."""
-
     runs_user_code = True
+    products = staticmethod(jax.checkpoint_policies.dots_with_no_batch_dims_saveable)
 
-    def __init__(self, task: ModuleTask, shared: Weights, training: bool) -> None:
-        self._task, self._shared, self._training = task, shared, training
-        products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-        self._stack = Stack(task.partition, task.kinds, self._block, products, self.runs_user_code)
+    def __init__(self, model: nnx.Module, decorated: nnx.Module, loss: Loss, example: Example) -> None:
+        stepped = Stepped(example, jax.ShapeDtypeStruct((), jnp.int32))
+        require_stateless(model, partial(means_of, loss), stepped)
+        require_fixed_count(model, loss, stepped)
+        _warn_of_eval_mode(model)
+        self._loss, self._why_not_cut = loss, why_not_cut(model, loss, stepped)
+        self._outside = Template(decorated if self._why_not_cut else with_stand_ins(decorated))
+        self.blocks = [] if self._why_not_cut else list(map(Template, blocks_of(decorated)))
 
-    def embed(self, shared: Weights, microbatch: Microbatch) -> BlockInputs | None:
-        if not self._task.kinds:
+    def embed(self, shared: Weights, inputs: Example, call: Call) -> BlockInputs | None:
+        if not self.blocks:
             return None
-        inputs = self._block_inputs(shared, microbatch)
-        return replace(inputs, x=_widened(inputs.x), others=[])
+        found = self._block_inputs(shared, inputs, call)
+        return replace(found, x=cast(found.x, jnp.float32), others=[])
 
-    def stage(
-        self, slots: list[Weights], x: BlockInputs | None, microbatch: Microbatch, chunk: Array
-    ) -> tuple[tuple[BlockInputs | None, Array], Statistics]:
-        if x is not None:
-            others = self._block_inputs(self._shared, microbatch).others if x.has_others else []
-            x, _ = self._stack.run(slots, x, chunk, microbatch.seeds, others)
-        return (x, jnp.zeros(())), Statistics({}, {})
+    def beside(self, shared: Weights, inputs: Example, x: BlockInputs, call: Call) -> list[Array]:
+        return self._block_inputs(shared, inputs, call).others if x.has_others else []
 
-    def head(
-        self, shared: Weights, y: BlockInputs | None, microbatch: Microbatch, factor: Array
-    ) -> tuple[Array, Means]:
-        def loss(model: nnx.Module, example: Example, y: BlockInputs | None) -> Means:
+    def block(self, block: Template, weights: Weights, x: BlockInputs, beside: list[Array], call: Call) -> BlockInputs:
+        y = _each(block, lambda module, inputs: inputs.pass_to(module), weights, call, replace(x, others=beside))
+        call.peaks["output"] = peak(y)
+        return replace(x, x=cast(y, jnp.float32))
+
+    def read_out(self, shared: Weights, inputs: Example, y: BlockInputs | None, call: Call) -> Means:
+        """Each example's part in each mean."""
+
+        def loss(model: nnx.Module, stepped: Stepped, y: BlockInputs | None) -> Means:
             if y is not None:
                 return_from_blocks(model, y.x)
-            return means_of(self._task.loss, model, example)
+            return means_of(self._loss, model, stepped)
 
-        examples, present = microbatch.rows
-        means = self._task.outside.on_each_example(loss, shared, microbatch.seeds, self._training, examples, y)
-        means = jax.tree.map(lambda values: jnp.where(present, values, np.float32(0)).sum(), means)
-        return means["loss"].total * factor, means
+        return _each(self._outside, loss, shared, call, Stepped(inputs, call.step), y)
 
-    def _block_inputs(self, shared: Weights, microbatch: Microbatch) -> BlockInputs:
-        def embed(model: nnx.Module, example: Example) -> BlockInputs:
-            self._task.loss(model, example)
+    def has_loops(self, layout: Layout, length: int, training: bool) -> bool:
+        return layout.mesh.tensor > 1  # the model may call jaxhp's layers in a scan of its own
+
+    def require_fit(self, layout: Layout) -> None:
+        if layout.mesh.context > 1:
+            raise InputError(
+                "the mesh has a context axis, but `loss(model, example)` is given whole examples. Drop that axis, or "
+                "write the model as a jaxhp.Model."
+            )
+        if self._why_not_cut and (layout.mesh.pipe > 1 or layout.recompute != "none"):
+            needs = "the mesh's pipe axis" if layout.mesh.pipe > 1 else "parallel.recompute"
+            raise InputError(
+                f"{needs} needs a model that passes its activations through a list of blocks, but "
+                f"{self._why_not_cut}. Change the model, or do without."
+            )
+
+    def _block_inputs(self, shared: Weights, examples: Example, call: Call) -> BlockInputs:
+        def embed(model: nnx.Module, stepped: Stepped) -> BlockInputs:
+            called(self._loss, model, stepped)
             return given_to_blocks(model)
 
-        examples = microbatch.rows.examples
-        return self._task.outside.on_each_example(embed, shared, microbatch.seeds, self._training, examples)
-
-    def _block(
-        self, kind: Kind, weights: Weights, x: BlockInputs, seeds: Array | None, others: list[Array]
-    ) -> tuple[BlockInputs, Statistics]:
-        def run(block: nnx.Module, inputs: BlockInputs) -> Activations:
-            return inputs.pass_to(block)
-
-        assert seeds is not None
-        rules, template = kind
-        weights = {name: weight.under(rules[name]) for name, weight in weights.items()}
-        y = template.on_each_example(run, weights, seeds, self._training, replace(x, others=others))
-        return replace(x, x=_widened(y)), Statistics({}, {})
+        return _each(self._outside, embed, shared, call, Stepped(examples, call.step))
 
 
-def _widened(x: Activations) -> Activations:
-    """Activations pass between the blocks in float32, whatever each computes in."""
-    return jax.tree.map(lambda leaf: leaf.astype(jnp.float32), x)
+class SumOverExamples:
+    """The `Objective` that adds up what `ExampleCut.read_out` found. A batch is `Rows` or `Tokens`."""
+
+    length = 0
+
+    def __init__(self, example: Batch) -> None:
+        self.example = example
+
+    def given(self, batch: Batch) -> Given:
+        if isinstance(batch, Tokens):
+            return Given(batch, (batch.loss_weights != 0).any(-1))
+        return Given(batch.examples, batch.present)
+
+    def __call__(self, output: Means, batch: Batch, call: Call, factor: Array) -> tuple[Array, Means]:
+        means = {name: joined(metric, self.given(batch).counts) for name, metric in output.items()}
+        if isinstance(batch, Tokens) and call.training:
+            counted = real_tokens(batch.loss_weights, jnp)[:, :-1], batch.loss_weights != 0
+            means["tokens"] = Mean(*(part.sum(dtype=jnp.float32) for part in counted))
+        return means["loss"][0] * factor, means
+
+
+def _each(part: Template, function: Any, weights: Weights, call: Call, *inputs: object) -> Any:
+    assert call.seeds is not None
+    return part.on_each_example(function, weights, call.seeds, call.training, *inputs)
 
 
 def _warn_of_eval_mode(model: nnx.Module) -> None:
     """An earlier run's `Result.model` is in that mode. A part of a model may be so on purpose."""
-    layers = [layer for _, layer in nnx.iter_graph(model)]
-    dropouts = [layer for layer in layers if isinstance(layer, nnx.Dropout) and layer.rate]
-    attentions = [layer for layer in layers if isinstance(layer, nnx.MultiHeadAttention | Attention)]
-    dropping = dropouts + [layer for layer in attentions if layer.dropout_rate]
+    layers: list[Any] = [layer for _, layer in nnx.iter_graph(model) if hasattr(layer, "deterministic")]
+    rates = [layer.rate if isinstance(layer, nnx.Dropout) else getattr(layer, "dropout_rate", 0) for layer in layers]
+    dropping = [layer for layer, rate in zip(layers, rates, strict=True) if rate]
     if dropping and all(layer.deterministic for layer in dropping):
         warn("the model is built in eval mode, so it trains with no dropout. To turn that on, call its `train()`.")

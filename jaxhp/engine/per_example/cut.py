@@ -6,12 +6,12 @@ import jax
 from flax import nnx
 
 from jaxhp.base.errors import first_line
+from jaxhp.core.metrics import Means
 from jaxhp.core.parameters import declarations, parameters
 from jaxhp.core.per_example.expressions import numbered
 from jaxhp.core.per_example.template import Template
 from jaxhp.core.weights import Arrays
-from jaxhp.data.sampling.examples import Example
-from jaxhp.engine.per_example.loss import Loss, means_of
+from jaxhp.engine.per_example.loss import Loss, Stepped, called, means_of
 from jaxhp.engine.per_example.stand_ins import (
     BlockInputs,
     CannotCut,
@@ -20,13 +20,13 @@ from jaxhp.engine.per_example.stand_ins import (
     return_from_blocks,
     with_stand_ins,
 )
-from jaxhp.engine.pipeline.stages import Activations, Means
+from jaxhp.engine.pipeline.stages import Activations
 
 
-def why_not_cut(model: nnx.Module, loss: Loss, example: Example) -> str | None:
+def why_not_cut(model: nnx.Module, loss: Loss, example: Stepped) -> str | None:
     """None if the blocks can be run as a stack. The answer depends on no layout, so neither do the dropout masks."""
     try:
-        _require_equal_blocks(model)
+        _require_own_parameters(model)
         for training in (True, False):
             _require_chain(model, loss, example, training)
             _require_same_result(model, loss, example, training)
@@ -38,27 +38,22 @@ def why_not_cut(model: nnx.Module, loss: Loss, example: Example) -> str | None:
     return None
 
 
-def _require_equal_blocks(model: nnx.Module) -> None:
-    blocks = blocks_of(model)
-    first = declarations(blocks[0])
-    if not first:
+def _require_own_parameters(model: nnx.Module) -> None:
+    counts = [len(declarations(block)) for block in blocks_of(model)]
+    if not any(counts):
         raise CannotCut("its blocks have no parameters")
-    for number, block in enumerate(blocks):
-        found = declarations(block)
-        if unequal := [name for name in first | found if first.get(name) != found.get(name)]:
-            raise CannotCut(f"blocks.{number} differs from blocks.0 in {unequal[0]}")
     # The whole model lists a parameter once, however many of its parts hold it.
-    if len(declarations(with_stand_ins(model))) + len(blocks) * len(first) != len(declarations(model)):
+    if len(declarations(with_stand_ins(model))) + sum(counts) != len(declarations(model)):
         raise CannotCut("a block shares a parameter with another part of the model")
 
 
-def _require_chain(model: nnx.Module, loss: Loss, example: Example, training: bool) -> None:
+def _require_chain(model: nnx.Module, loss: Loss, example: Stepped, training: bool) -> None:
     """The loss calls each block once, on the result of the one before, and a block returns what it was given."""
     outside = with_stand_ins(model)
 
-    def embed(params: Arrays, example: Example) -> BlockInputs:
+    def embed(params: Arrays, example: Stepped) -> BlockInputs:
         module = Template(outside).filled(params, 0, training)
-        loss(module, example)
+        called(loss, module, example)
         return given_to_blocks(module)
 
     def shapes(x: Activations) -> object:
@@ -76,13 +71,13 @@ def _require_chain(model: nnx.Module, loss: Loss, example: Example, training: bo
                 raise CannotCut(f"blocks.{number} returns other shapes than those of its first argument")
 
 
-def _require_same_result(model: nnx.Module, loss: Loss, example: Example, training: bool) -> None:
+def _require_same_result(model: nnx.Module, loss: Loss, example: Stepped, training: bool) -> None:
     """The loss and metrics of the cut model are, operation for operation, those of the whole one."""
 
-    def whole_and_cut(params: Arrays, example: Example) -> tuple[Means, Means]:
+    def whole_and_cut(params: Arrays, example: Stepped) -> tuple[Means, Means]:
         whole = Template(model).filled(params, 0, training)
         embed, head, blocks = with_stand_ins(whole), with_stand_ins(whole), map(nnx.clone, blocks_of(whole))
-        loss(embed, example)
+        called(loss, embed, example)
         inputs = given_to_blocks(embed)
         for block in blocks:
             inputs = replace(inputs, x=inputs.pass_to(block))

@@ -19,13 +19,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxhp.core.metrics import Means
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.ordering import Order
 from jaxhp.core.weights import Arrays, Weights, masters
 from jaxhp.engine.pipeline.pullbacks import Saved, SavedPasses
 from jaxhp.engine.pipeline.schedule import PipelineSchedule, Ticks
-from jaxhp.engine.pipeline.stages import Activations, Means, Microbatch, Stages, Statistics
+from jaxhp.engine.pipeline.stages import Activations, Microbatch, Statistics
 from jaxhp.engine.pipeline.tick import Tick
+from jaxhp.engine.task import Stages
 
 Sums = TypeVar("Sums")  # the gradient sums, in whatever form their accumulator holds them
 # (sums, d_shared, d_chunks, count) -> sums, where `d_shared` has a term for each microbatch that the tick worked on

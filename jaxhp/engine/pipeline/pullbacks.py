@@ -26,7 +26,7 @@ class SavedPasses:
       stage: a `Stages.stage`.
       example: arguments of the types that it takes.
       ring_size: how many forward passes may wait at once.
-      runs_user_code: as in `Stages`.
+      runs_user_code: as in `Cut`. Types then do not tell which of the stage's values vary.
     """
 
     def __init__(

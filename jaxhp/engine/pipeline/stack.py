@@ -1,7 +1,7 @@
 """Runs a stage's blocks in order: unrolled or scanned, with their activations kept or recomputed."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -12,13 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 
-from jaxhp.base.config.layout import Layout
-from jaxhp.base.names import split_name
-from jaxhp.core.precision.policy import Rule
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd import noise
-from jaxhp.core.weights import Weights, due_with
+from jaxhp.core.weights import Weights, due_with, masters
 from jaxhp.engine.layout.partition import Partition
+from jaxhp.engine.layout.slots import numbered
 from jaxhp.engine.pipeline.stages import Activations, Statistics
 
 Kind = TypeVar("Kind")
@@ -36,21 +34,6 @@ def all_but_copies(primitive: Primitive, *_: object, **__: object) -> bool:
     return primitive.name not in _COPIES
 
 
-def rules_by_layer(policy: Mapping[str, Rule]) -> list[dict[str, Rule]]:
-    """Each block's dtype rules, by the parameters' names within it."""
-    found: defaultdict[int, dict[str, Rule]] = defaultdict(dict)
-    for name, rule in policy.items():
-        layer, inner = split_name(name)
-        if layer is not None:
-            found[layer][inner] = rule
-    return [found[layer] for layer in sorted(found)]
-
-
-def must_scan(layout: Layout, platform: str, has_unequal_blocks: bool) -> bool:
-    """Unequal blocks give a slot a branch each. On CPU such slots must not run side by side (`spmd.ordering`)."""
-    return has_unequal_blocks and platform == "cpu" and layout.mesh.pipe > 1
-
-
 class Stack(Generic[Kind]):
     """A model's blocks, as one pipeline stage runs them. Use it inside `shard_map`.
 
@@ -59,29 +42,29 @@ class Stack(Generic[Kind]):
         equal kinds share one traced function.
       block: `block(kind, weights, x, seeds, extras) -> (y, statistics)`. `seeds` has a hash for each example.
       products: keeps the products, for selective recompute.
-      has_user_code: whether a block holds code that knows nothing of `Weight`s or of padding.
+      has_user_code: whether a block holds code that knows nothing of `Weight`s.
     """
 
     def __init__(
         self,
         partition: Partition,
         kinds: Sequence[Kind],
-        block: Callable[[Kind, Weights, Activations, Array | None, Extras], tuple[Activations, Statistics]],
+        block: Callable[[Kind, Weights, Activations, Array, Extras], tuple[Activations, Statistics]],
         products: Keep,
         has_user_code: bool,
     ) -> None:
-        self._partition, self._has_user_code, layout = partition, has_user_code, partition.layout
+        self._partition, layout = partition, partition.layout
         copies_weights = has_user_code and (layout.mesh.pipe > 1 or layout.zero_stage == 3 or layout.exact)
         self._keep = {
             "none": all_but_copies if copies_weights else None,
             "selective": products,
             "full": jax.checkpoint_policies.nothing_saveable,
         }[layout.recompute]
-        self._first_alike = np.array([kinds.index(kind) for kind in kinds], np.int32)  # [layer]
+        self._first_alike = np.array(numbered(kinds), np.int32)  # [layer]
         self._blocks = {first: jax.jit(partial(block, kinds[first])) for first in set(self._first_alike.tolist())}
 
     def run(
-        self, slots: list[Weights], x: Activations, chunk: Array, seeds: Array | None, extras: Extras
+        self, slots: list[Weights], x: Activations, chunk: Array, seeds: Array, extras: Extras
     ) -> tuple[Activations, Statistics]:
         """Passes `x` through this stage's chunk number `chunk`, whose weights are `slots`."""
 
@@ -93,7 +76,7 @@ class Stack(Generic[Kind]):
                     x, weights[slot + 1] = due_with(x, weights[slot + 1])
                 x, statistics = self._slot(slot)(weights[slot], x, layers[slot], seeds, extras)
                 reported.append(statistics)
-            return x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *reported)
+            return x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *map(partial(_like_all, reported), reported))
 
         layers = jnp.asarray(self._partition.layers)[c.index("pipe"), chunk]  # [repeat, slot]
         if self._partition.repeats == 1:
@@ -120,17 +103,17 @@ class Stack(Generic[Kind]):
         branches = np.unique(self._first_alike[layers[layers >= 0]])
 
         def run(
-            weights: Weights, x: Activations, layer: Array, seeds: Array | None, extras: Extras
+            weights: Weights, x: Activations, layer: Array, seeds: Array, extras: Extras
         ) -> tuple[Activations, Statistics]:
             inputs = (weights, x)
-            if self._has_user_code and layers.min() < 0:  # at a padding layer's zero weights its gradient may be NaN
+            if layers.min() < 0:  # at a padding layer's zero weights its gradient may be NaN
                 inputs = _with_gradient_if(layer >= 0, weights, x)
-            arguments = *inputs, None if seeds is None else noise.fold(seeds, layer + 1), extras
+            arguments = *inputs, noise.fold(seeds, layer + 1), extras
             if len(branches) == 1:
                 y, statistics = self._blocks[branches[0]](*arguments)
             else:
                 branch = jnp.asarray(np.searchsorted(branches, self._first_alike).astype(np.int32))[layer]
-                y, statistics = lax.switch(branch, [self._blocks[first] for first in branches], *arguments)
+                y, statistics = _switch(branch, [self._blocks[first] for first in branches], *arguments)
             if layers.min() >= 0:
                 return y, statistics
             y = jax.tree.map(partial(jnp.where, layer >= 0), y, x)
@@ -141,9 +124,34 @@ class Stack(Generic[Kind]):
         return jax.checkpoint(run, policy=self._keep) if self._keep else run
 
 
-def _with_gradient_if(condition: Array, weights: Weights, x: Activations) -> tuple[Weights, Activations]:
-    def gated(array: Array) -> Array:
-        return jnp.where(condition, array, lax.stop_gradient(array))
+def _like_all(everyones: Sequence[Statistics], own: Statistics) -> Statistics:
+    """`own`, with zeros for whatever only other blocks report."""
+    zeros = [jax.tree.map(jnp.zeros_like, other) for other in everyones]
+    return Statistics(*(dict(ChainMap(*parts)) for parts in zip(own, *zeros, strict=True)))
 
-    weights = {name: replace(weight, master=jax.tree.map(gated, weight.master)) for name, weight in weights.items()}
-    return weights, jax.tree.map(gated, x)
+
+def _switch(number: Array, blocks: Sequence[Callable[..., Any]], *arguments: Any) -> tuple[Activations, Statistics]:
+    everyones = [block(*arguments)[1] for block in blocks]  # only their types are used
+
+    def run(block: Callable[..., Any], *arguments: Any) -> tuple[Activations, Statistics]:
+        y, statistics = block(*arguments)
+        return y, _like_all(everyones, statistics)
+
+    return lax.switch(number, [partial(run, block) for block in blocks], *arguments)
+
+
+def _with_gradient_if(condition: Array, weights: Weights, x: Activations) -> tuple[Weights, Activations]:
+    gated, x = _gate(condition, (masters(weights), x))
+    return {name: replace(weight, master=gated[name]) for name, weight in weights.items()}, x
+
+
+@jax.custom_vjp
+def _gate(condition: Array, tree: Any) -> Any:
+    """`where(condition, tree, stop_gradient(tree))`, whose backward pass would keep a mask as large as each array."""
+    return tree
+
+
+_gate.defvjp(
+    lambda condition, tree: (tree, condition),
+    lambda condition, cotangents: (None, jax.tree.map(lambda leaf: jnp.where(condition, leaf, 0), cotangents)),
+)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxhp.core.batches import Batch
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.exact_sum import ExactSum
 from jaxhp.core.spmd.fixed_order import rounding_rules, rules_for
@@ -16,7 +17,6 @@ from jaxhp.core.spmd.opaque import apart
 from jaxhp.core.spmd.ordering import Isolating, Order
 from jaxhp.core.spmd.rewrite import Rule, rewritten
 from jaxhp.core.weights import Weight
-from jaxhp.data.sampling.source import Batch
 from jaxhp.engine.layout.partition import Stored
 from jaxhp.engine.step.accumulate_exactly import ExactAccumulator
 from jaxhp.engine.step.sharded import Sharded

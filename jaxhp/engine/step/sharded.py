@@ -12,6 +12,8 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxhp.core.batches import Batch
+from jaxhp.core.metrics import Max, Mean, Means, Metric
 from jaxhp.core.precision.loss_scale import LossScale
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd import noise
@@ -19,13 +21,12 @@ from jaxhp.core.spmd.ordering import Order
 from jaxhp.core.spmd.products import product_rules
 from jaxhp.core.spmd.rewrite import Rule, rewritten
 from jaxhp.core.weights import Arrays, Use, Weight, Weights, masters
-from jaxhp.data.sampling.source import Batch
 from jaxhp.engine.layout.partition import Partition, Stored
 from jaxhp.engine.pipeline.pipeline import Pipeline
 from jaxhp.engine.pipeline.schedule import PipelineSchedule
-from jaxhp.engine.pipeline.stages import Mean, Means, Microbatch, Statistics
+from jaxhp.engine.pipeline.stages import Microbatch, Statistics
 from jaxhp.engine.step.accumulate import Accumulator
-from jaxhp.engine.task import Task
+from jaxhp.engine.task import Stages, Task
 
 Sums: TypeAlias = optax.MultiStepsState
 
@@ -76,7 +77,7 @@ class Sharded:
         }
 
     def accumulate(
-        self, weights: Weights, batch: Batch, step_seed: Array, scale: LossScale
+        self, weights: Weights, batch: Batch, step_seed: Array, step: Array, scale: LossScale
     ) -> tuple[Sums, Means, Statistics]:
         """Forward and backward for each microbatch. Returns the gradient sums, and each tick's means and statistics."""
         like = {key: master for key, master in masters(weights).items() if master is not None}
@@ -89,18 +90,22 @@ class Sharded:
                 count = jnp.where(c.index("tensor") == 0, count, 0)
             return self.accumulator.add(sums, gradients, count)
 
-        pipeline = self._pipeline(weights, batch, noise.fold(step_seed, self._places()), training=True)
+        pipeline = self._pipeline(weights, batch, noise.fold(step_seed, self._places()), step, training=True)
         return pipeline.gradients(scale.factor, self.accumulator.init(like), add)
 
-    def evaluate(self, params: Arrays, frozen: Arrays, batch: Batch, first: Array) -> Means:
+    def evaluate(self, params: Arrays, frozen: Arrays, batch: Batch, first: Array, step: Array) -> Means:
         """The means over the global batch, with no dropout. `first` counts the examples in the batches before it."""
         seeds = noise.fold(0, first + self._places())
-        return self.over_replicas(self._pipeline(self.cast(params, frozen), batch, seeds, training=False).evaluate())
+        pipeline = self._pipeline(self.cast(params, frozen), batch, seeds, step, training=False)
+        return self.over_replicas(pipeline.evaluate())
 
     def over_replicas(self, means: Means) -> Means:
-        """Adds up the means of all ticks, and of all devices that have other targets, with one psum."""
-        summed = self._sum(jnp.stack([part for mean in means.values() for part in mean], 1), c.TARGETS)
-        return {name: Mean(*pair) for name, pair in zip(means, summed.reshape(-1, 2), strict=True)}
+        """Joins the metrics of all ticks, and of all devices that have other targets. All sums share one psum."""
+        summed = self._sum(jnp.stack([part for mean in means.values() for part in mean], 1), c.TARGETS).reshape(-1, 2)
+        return {
+            name: Max(c.pmax(mean.largest(), c.TARGETS), count) if isinstance(mean, Max) else Mean(total, count)
+            for (name, mean), (total, count) in zip(means.items(), summed, strict=True)
+        }
 
     def by_layer(self, statistics: Statistics) -> Statistics:
         """From each tick's and stage's statistics to `[layer]` arrays that every device holds."""
@@ -109,9 +114,14 @@ class Sharded:
         peaks, sums = jax.tree.map(
             lambda leaf: jnp.where(mine[None], leaf.reshape(len(leaf), -1, 1), 0).sum(1), statistics
         )
+
+        def joined(metric: Metric) -> Metric:
+            total, count = self._sum(jnp.stack(metric, 1), c.EVERY)
+            return Max(c.pmax(metric.largest(), c.EVERY), count) if isinstance(metric, Max) else Mean(total, count)
+
         return Statistics(
             {name: c.pmax(leaf.max(0), c.EVERY) for name, leaf in peaks.items()},
-            {name: self._sum(leaf, c.EVERY) for name, leaf in sums.items()},
+            {name: joined(metric) for name, metric in sums.items()},
         )
 
     def squared_norms(self, gradients: Arrays) -> Array:
@@ -184,16 +194,18 @@ class Sharded:
         local = self.partition.layout.local
         return c.index(c.REPLICAS) * local + jnp.arange(local)
 
-    def _pipeline(self, weights: Weights, batch: Batch, seeds: Array, training: bool) -> Pipeline:
+    def _pipeline(self, weights: Weights, batch: Batch, seeds: Array, step: Array, training: bool) -> Pipeline:
         layout = self.partition.layout
         new_order = partial(self._order, training)
         order = new_order()
         order.done([weight.value for weight in weights.values()])  # ZeRO 1 and 2 have gathered them
 
-        microbatches = self._microbatches(Microbatch(order.next(batch), seeds), order)
+        microbatches = self._microbatches(
+            Microbatch(order.next(batch), seeds, jnp.full_like(seeds, step, jnp.int32)), order
+        )
         shared, slots = self._split(weights)
         schedule = PipelineSchedule(layout.mesh.pipe, layout.accumulation, layout.interleave)
-        return Pipeline(self.task.stages(shared, training), schedule, microbatches, shared, slots, new_order)
+        return Pipeline(Stages(self.task, shared, training), schedule, microbatches, shared, slots, new_order)
 
     def _split(self, weights: Weights) -> tuple[Weights, list[Weights]]:
         """The weights outside the blocks, and each slot's as `[chunk, ...]` or, for a scan, `[chunk, repeat, ...]`."""

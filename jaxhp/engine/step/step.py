@@ -1,16 +1,18 @@
 """The training step: `gradients` on each device, inside `shard_map`, and then `update` on the sharded arrays."""
 
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 
+from jaxhp.core.batches import Batch
+from jaxhp.core.metrics import require_metric_names
 from jaxhp.core.precision.finite import all_finite
 from jaxhp.core.precision.loss_scale import LossScale
-from jaxhp.core.spmd import noise
 from jaxhp.core.weights import Arrays
-from jaxhp.data.sampling.source import Batch
 from jaxhp.engine.optimizers.optimizer import Optimizer
 from jaxhp.engine.pipeline.stages import Statistics
 from jaxhp.engine.step.sharded import Sharded
@@ -26,6 +28,27 @@ class State(NamedTuple):
     inherited_updates: Array  # those from before a fork, which the schedule does not count
     frozen: Arrays  # the parameters that do not train, in stored form and in their compute dtypes
     ceilings: Array  # of the loss and the gradient norm: a step that is above either is skipped
+    inherited_steps: Array  # those of `step` that are from before a fork
+    average: Arrays  # of `params` over the steps, if the run keeps one
+
+    @property
+    def steps_done(self) -> Array:
+        """The steps of this run, as its metrics count them."""
+        return self.step - self.inherited_steps
+
+
+# From the state before an update, and the parameters and the optimizer's state after it, to the new average.
+Averaging = Callable[[State, Arrays, optax.OptState], Arrays]
+
+
+def moving_average(decay: float) -> Averaging:
+    """An exponential one of the weights after each update, in which those before step 1 have no part."""
+
+    def averaged(state: State, params: Arrays, _: optax.OptState) -> Arrays:
+        share = (1 - decay) / -jnp.expm1(math.log(decay) * (state.updates + 1).astype(jnp.float32))
+        return optax.incremental_update(params, state.average, share)
+
+    return averaged
 
 
 class Measured(NamedTuple):
@@ -49,26 +72,30 @@ class Report(NamedTuple):
 
 
 def gradients(
-    model: Sharded, params: Arrays, frozen: Arrays, scale: LossScale, seed: Array, step: Array, batch: Batch
+    model: Sharded, params: Arrays, frozen: Arrays, scale: LossScale, seed: Array, number: Array, batch: Batch
 ) -> tuple[Arrays, Measured]:
-    """The gradient of the mean loss over the global batch."""
+    """The gradient of the mean loss over the global batch. `seed` is the step's own."""
     weights = model.cast(params, frozen)
-    sums, means, statistics = model.accumulate(weights, batch, noise.fold(0, seed, step), scale)
+    sums, means, statistics = model.accumulate(weights, batch, seed, number, scale)
     mean_gradients = model.accumulator.finish(sums, scale)  # the one psum, and then the division
 
-    means = model.over_replicas(means)
-    loss = means.pop("loss")
-    peaks, totals = model.by_layer(statistics)
-    statistics = Statistics(peaks, {name: loss._replace(total=total).value for name, total in totals.items()})
-    counts = None
-    if "tokens" in means:
-        counts = {"tokens": means.pop("tokens").total, "target_tokens": means["token_accuracy"].count}
+    means, statistics = model.over_replicas(means), model.by_layer(statistics)
+    loss, tokens = means.pop("loss"), means.pop("tokens", None)
+    counts = tokens and {"tokens": tokens[0], "target_tokens": tokens[1]}
+    require_metric_names([*statistics.sums, *means], taken=tuple(counts or ()))
+    require_metric_names(means, taken=tuple(statistics.sums))
     metrics = {name: mean.value for name, mean in means.items()}
-    return mean_gradients, Measured(loss.value, metrics, statistics, loss.count != 0, counts)
+    return mean_gradients, Measured(loss.value, metrics, statistics, loss.count != 0, counts)  # type: ignore[arg-type]
 
 
 def update(
-    optimizer: Optimizer, clip_norm: float, state: State, grads: Arrays, squares: Array, measured: Measured
+    optimizer: Optimizer,
+    clip_norm: float,
+    averaging: Averaging | None,
+    state: State,
+    grads: Arrays,
+    squares: Array,
+    measured: Measured,
 ) -> tuple[State, Report]:
     """Applies the gradient, or skips it on every device if any part of it on any device is not finite.
 
@@ -85,6 +112,9 @@ def update(
     updated = optimizer.update(grads, state.optimizer, state.params, rate, measured.loss)
     applied = finite & measured.has_targets & (jnp.stack([measured.loss, norm]) <= state.ceilings).all()
     params, optimizer_state = optax.tree.where(applied, updated, (state.params, state.optimizer))
+
+    if averaging:
+        state = state._replace(average=optax.tree.where(applied, averaging(state, *updated), state.average))
 
     report = Report(measured, norm, rate, state.scale.scale, ~finite, ~jnp.isfinite(squares))
     state = state._replace(

@@ -7,16 +7,16 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from jaxhp.core.spmd.jaxprs import Atom
-from jaxhp.engine.step.program import Program
+from jaxhp.engine.step.engine import Engine
 
 
-def trace_step(program: Program) -> core.ClosedJaxpr:
+def trace_step(engine: Engine) -> core.ClosedJaxpr:
     """The step without its dead code, of which there is much.
 
     MultiSteps traces a psum on every microbatch that nothing reads, and a user's model is traced whole for each part
-    that is cut from it (see `modules.stand_ins`).
+    that is cut from it (see `per_example.stand_ins`).
     """
-    traced = program.step.trace(program.abstract_state(), program.abstract_batch()).jaxpr
+    traced = engine.step.trace(engine.abstract_state(), engine.abstract_batch()).jaxpr
     live, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
     return core.ClosedJaxpr(live, traced.consts)
 

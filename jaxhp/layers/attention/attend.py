@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhp.data.sampling.source import MOST_DOCUMENTS
+from jaxhp.core.batches import MOST_DOCUMENTS
 from jaxhp.layers.attention import blockwise, fused
 from jaxhp.layers.attention.mask import Mask
 

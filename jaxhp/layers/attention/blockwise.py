@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxhp.base.config.layout import round_up
+from jaxhp.base.arithmetic import round_up
 from jaxhp.core.spmd import noise
 from jaxhp.core.spmd.opaque import apart, barrier
 from jaxhp.core.weights import matmul, product

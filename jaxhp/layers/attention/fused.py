@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxhp.base.private import deterministic_cudnn, packed_cudnn_attention
+from jaxhp.core.batches import MOST_DOCUMENTS
 from jaxhp.core.spmd.opaque import locally
-from jaxhp.data.sampling.source import MOST_DOCUMENTS
 from jaxhp.layers.attention.mask import Mask
 from jaxhp.layers.attention.workspace import Call
 

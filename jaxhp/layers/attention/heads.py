@@ -17,15 +17,16 @@ from jaxhp.core.spmd.one_device import as_on_one_device
 Attend = Callable[..., Array]
 
 
-def head_numbers(held: int) -> Array:
+def head_numbers(held: int, axes: c.Axes) -> Array:
     """The numbers, among all the layer's heads, of the `held` ones on this device."""
-    return c.index(("tensor", "context")) * held + jnp.arange(held)
+    return c.index(axes) * held + jnp.arange(held)
 
 
-def on_each_head(attend: Attend, q: Array, k: Array, v: Array, first_keys: Array | None = None) -> Array:
+def on_each_head(attend: Attend, q: Array, k: Array, v: Array, heads: Array, first_keys: Array | None) -> Array:
     """Calls `attend` on each head of each sequence, so that it cannot depend on which of them share a device.
 
     Arrays are `[sequence, position, head, channel]`. Keys and values may have fewer heads, each shared by a group.
+    `heads` numbers the queries' heads.
     `first_keys` is the earliest key of each query, `[sequence or 1, position]`, unless that is always the first.
     """
     takes_mask = "mask" in inspect.signature(attend).parameters
@@ -55,4 +56,4 @@ def on_each_head(attend: Attend, q: Array, k: Array, v: Array, first_keys: Array
     k, v = jnp.repeat(k, group, axis=2), jnp.repeat(v, group, axis=2)
     over_heads = jax.vmap(one, (None, 1, 1, 1, 0, None), out_axes=1)
     over_sequences = jax.vmap(over_heads, (None, 0, 0, 0, None, 0))
-    return as_on_one_device(over_sequences, c.EVERY)(state, q, k, v, head_numbers(q.shape[2]), first_keys)
+    return as_on_one_device(over_sequences, c.EVERY)(state, q, k, v, heads, first_keys)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxhp.models.architecture import Rope
+from jaxhp.core.outline import Rope
 
 
 def rotate(x: Array, positions: Array, rope: Rope) -> Array:

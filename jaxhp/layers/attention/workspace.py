@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import jax
 
-from jaxhp.data.sampling.source import MOST_DOCUMENTS
-from jaxhp.models.architecture import divisors, round_up
+from jaxhp.base.arithmetic import divisors, round_up
+from jaxhp.core.batches import MOST_DOCUMENTS
 
 MOST_BYTES = 3 * 2**30  # for one call. Smaller calls would leave a GPU's cores without work
 # Before that, JAX scales the packed keys' offsets by the queries' number of heads, so the two must be equal.

@@ -21,12 +21,12 @@ from jaxhp.base.terminal import warn
 from jaxhp.core.spmd.noise import rounded_at_random, seed_of
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from jaxhp.models.architecture import Architecture
+from jaxhp.models.gpt import types_of
 from jaxhp.models.hf.config import config_for, half_dtype, same_rope, settings_from
 from jaxhp.models.hf.places import Place, place_of
 from jaxhp.models.hf.weights import as_tensors, fingerprint, has_weights, write_weights
 from jaxhp.run.load.adapter import CONFIG, ROWS, TABLES, WEIGHTS
 from jaxhp.run.load.model_source import ModelSource
-from jaxhp.run.load.weights import types_of
 
 Read = Callable[[Collection[str]], Mapping[str, np.ndarray]]  # the float32 parameters of these names
 _rounded = jax.jit(rounded_at_random, static_argnums=1)

@@ -1,4 +1,4 @@
-"""`jaxhp.load`: a trained model, to evaluate, sample from or export."""
+"""A trained model that its settings describe, to evaluate, sample from or export."""
 
 import math
 import os
@@ -26,20 +26,19 @@ from jaxhp.data.find.defaults import data_defaults, kinds_of
 from jaxhp.data.find.sources import open_windows
 from jaxhp.engine.generate import generate
 from jaxhp.engine.layout.reshard import Read, read_stored
-from jaxhp.engine.step.program import Program
 from jaxhp.models.architecture import resolve_architecture
-from jaxhp.models.gpt import GPT
+from jaxhp.models.gpt import GPT, types_of
 from jaxhp.run.load.completion import Completion
 from jaxhp.run.load.export import Export
 from jaxhp.run.load.generation import sampling_of, tokens_of
-from jaxhp.run.load.model_source import ModelSource, find_model
+from jaxhp.run.load.model_source import ModelSource
 from jaxhp.run.load.provenance import stop_tokens
 from jaxhp.run.load.starting import weights_for
-from jaxhp.run.load.weights import ModelWeights, types_of
-from jaxhp.run.loop.evaluate import evaluate
+from jaxhp.run.load.weights import ModelWeights
+from jaxhp.run.loop.evaluate import Snapshot, evaluate
 from jaxhp.run.settings.origin import room_for_conversations
 from jaxhp.run.settings.recipe import resolve
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup.program import Program
 
 EVALUATION_TOKENS = 1024  # in a microbatch
 MAX_TOKENS = 2**20  # that one call of `sample` may ask for
@@ -51,34 +50,6 @@ class Evaluation:
     loss: float
     perplexity: float
     tokens: int  # the targets that the loss is a mean of
-
-
-def load(model: str | os.PathLike, *, tokenizer: str | None = None, platform: str = "auto") -> "LanguageModel":
-    """Opens a trained model, to evaluate, sample from or export. Its weights are read when they are first needed.
-
-    Args:
-      model: a run directory, one of its `checkpoints/STEP`, or a Hugging Face model or peft adapter, by its folder
-        or its name. `name@revision` is that branch, tag or commit.
-      tokenizer: for a model that carries none: `bytes`, a Hugging Face name, a folder or a `tokenizer.json`.
-      platform: `auto`, `cpu`, `gpu` or `tpu`.
-
-    Returns:
-      A `LanguageModel`.
-
-    Raises:
-      InputError: there is no such model or tokenizer, or the model has a feature that jaxhp does not implement,
-        or it was trained with the user's own model, attention or MLP, whose code is not stored.
-      RunError: the checkpoint is damaged, or the storage failed.
-
-    Example:
-      >>> model = jaxhp.load("runs/first")
-      >>> text = model.sample("Once", tokens=20)
-    """
-    source = find_model(model)
-    source.release()  # a model that is merely open must not stop its run from pruning
-    if source.manifest:
-        source.manifest.require_model_code((), source.name)
-    return LanguageModel(source, tokenizer, platform)
 
 
 class LanguageModel:
@@ -155,11 +126,12 @@ class LanguageModel:
         if context is None and any(kinds_of(build(given).data)):
             chosen["model.context"] = room_for_conversations(self._source.settings)
         program = self._program(given | chosen)
-        shape = program.recipe.architecture
-        windows = open_windows(program.recipe.config.data, self.tokenizer, shape.context, shape.vocab)
+        windows = open_windows(
+            program.recipe.config.data, self.tokenizer, program.recipe.context, self.architecture.vocab
+        )
         with self._reading(program) as read:
             params = read_stored(read, program.partition, program.mesh)
-        means, tokens = evaluate(program, params, {}, windows)
+        means, tokens = evaluate(program, Snapshot(params, {}), windows)
         if not tokens:
             raise InputError("the data has no target that counts, so it has no loss: mask_after_eot leaves all out.")
         with np.errstate(over="ignore"):
@@ -262,7 +234,7 @@ class LanguageModel:
             )
         mesh = mesh or self._mesh_that_fits()
         module = self._module_on(mesh) if mesh else self.module
-        more = generate(module, self.architecture, start, tokens, rules, tokenizer.vocab)
+        more = generate(module, self.architecture.max_context, start, tokens, rules, tokenizer.vocab)
         return Completion(tokenizer, shown, more, {token for token in stops if token is not None})
 
     @settings_restored()
@@ -359,7 +331,7 @@ class LanguageModel:
             max(EVALUATION_TOKENS // config.model.context, 1),
             2 * shape.pipe - 1,
         )
-        return gpt_program(resolve(config, shape, devices[0].platform, None, inherited), make_mesh(shape, devices))
+        return Program(resolve(config, shape, devices[0].platform, None, inherited), make_mesh(shape, devices))
 
 
 def _check_request(prompt: str, tokens: int, chat: bool, system: str | None) -> None:

@@ -42,6 +42,7 @@ class ModelSource:
     base: "ModelSource | None" = None  # what the `adapter` goes on
     rows: "tuple[Mapping[str, Rows], ...]" = ()  # by table: rows that take other values, one change after another
     keeps_adapters: bool = False  # a new run goes on training them, so they are not merged
+    averaged: bool = False  # of a checkpoint: its average of the weights is read
 
     @property
     def path(self) -> AnyPath:
@@ -80,7 +81,7 @@ class ModelSource:
                 raise RunError(f"{self.name} has been pruned or moved since it was opened.") from None
         newest = find_model(self.run)
         warn(f"{self.name} has been pruned or moved, so {newest.name} is read instead.")
-        return newest
+        return replace(newest, averaged=self.averaged)
 
     def fingerprint(self) -> int:
         """Of its weights."""
@@ -171,9 +172,9 @@ def _whole_model(name: str, files: str) -> ModelSource:
 
 def _adapter(name: str, files: str) -> ModelSource:
     """As in transformers, a folder that holds a whole model beside the adapter is its own base."""
+    from jaxhp.models.gpt import types_for
     from jaxhp.models.hf.weights import has_weights
     from jaxhp.run.load.adapter import TABLES, base_of, read_adapter
-    from jaxhp.run.load.weights import types_for
 
     config = read_optional(files, CONFIGS[1])
     is_own_base = is_folder(files) and find_file(files, "config.json") and has_weights(files)

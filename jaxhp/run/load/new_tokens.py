@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxhp.core.batches import real_tokens
 from jaxhp.data.sampling.source import Source
-from jaxhp.data.sampling.windows import real_tokens
 from jaxhp.data.tokenizers.tokenizer import Tokenizer
 from jaxhp.run.load.adapter import Rows
 

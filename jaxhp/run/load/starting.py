@@ -6,21 +6,21 @@ import jax
 import numpy as np
 
 from jaxhp.base.runtime import cluster
+from jaxhp.core.parameters import is_adapter
 from jaxhp.core.weights import Arrays
 from jaxhp.engine.layout.reshard import Read, from_host, read_stored
-from jaxhp.engine.step.program import Program
-from jaxhp.layers.dense import is_adapter
 from jaxhp.models.hf.config import half_dtype
 from jaxhp.models.hf.weights import Types
 from jaxhp.run.load.model_source import ModelSource
 from jaxhp.run.load.weights import ModelWeights
+from jaxhp.run.setup.program import Program
 from jaxhp.run.store.checkpoints import require_same_constants
 
 
 def load_weights(source: ModelSource, program: Program) -> tuple[Arrays, Arrays]:
     """The trained and the frozen parameters of a run from `init`, in stored form on the program's mesh."""
     if source.manifest:
-        require_same_constants(program.task, source.path, source.manifest)
+        require_same_constants(program.model.constants, source.path, source.manifest)
     read, mesh = first_weights(source, program), program.mesh
     return read_stored(read, program.partition, mesh), read_stored(read, program.frozen, mesh, source.rounds_at_random)
 
@@ -38,12 +38,12 @@ def first_weights(source: ModelSource | None, program: Program) -> Read:
         return lambda like: _initial(program, like)
     if program.recipe.config.fork:
         return ModelWeights(source).stored.read
-    weights = weights_for(source, program)
-    weights.require_like({name: one.shape for name, one in program.task.partition.declared.items()})
+    weights, is_lora = weights_for(source, program), bool(program.recipe.config.lora.rank)
+    weights.require_like({name: one.shape for name, one in program.task.partition.declared.items()}, is_lora)
     adapters = cache(lambda: _adapters(weights if source.keeps_adapters else None, program))
 
     def read(like: Types) -> Arrays:
-        drawn = {name: adapters()[name] for name in like if program.recipe.config.lora.rank and is_adapter(name)}
+        drawn = {name: adapters()[name] for name in like if is_lora and is_adapter(name)}
         return from_host(drawn, like) | weights.read({name: like[name] for name in like if name not in drawn})
 
     return read

@@ -10,30 +10,20 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from jaxhp.base.config.families import FAMILIES
-from jaxhp.base.config.flat import Flat, build
+from jaxhp.base.config.flat import build
 from jaxhp.base.errors import InputError
 from jaxhp.base.runtime import cluster
-from jaxhp.core.parameters import declarations
+from jaxhp.core.parameters import is_adapter, is_factor
 from jaxhp.core.spmd.noise import rounded_at_random, seed_of
 from jaxhp.core.weights import Arrays
 from jaxhp.engine.layout.reshard import from_host
-from jaxhp.layers.dense import is_adapter, is_factor
 from jaxhp.layers.vocabulary import ROWS_SCALE
-from jaxhp.models.architecture import Architecture, resolve_architecture
-from jaxhp.models.gpt import GPT
+from jaxhp.models.gpt import types_for
 from jaxhp.models.hf.weights import Types, WeightFiles
 from jaxhp.run.load.adapter import HEAD, TABLES, TOKENS, Adapter
 from jaxhp.run.load.model_source import ModelSource
 from jaxhp.run.store.manifest import unless_damaged
 from jaxhp.run.store.saved_weights import SavedWeights
-
-
-def types_of(arch: Architecture) -> dict[str, jax.ShapeDtypeStruct]:
-    return {name: jax.ShapeDtypeStruct(one.shape, jnp.float32) for name, one in declarations(GPT(arch)).items()}
-
-
-def types_for(settings: Flat) -> dict[str, jax.ShapeDtypeStruct]:
-    return types_of(resolve_architecture(build(settings).model, None))
 
 
 def _weight_files(model: ModelSource) -> WeightFiles:
@@ -70,21 +60,31 @@ class ModelWeights:
 
     def __init__(self, source: ModelSource, computed_in: Mapping[str, np.dtype] | None = None) -> None:
         config = build(source.settings)
-        self._source, self._is_gpt, self._computed_in = source, "model.family" in source.settings, computed_in or {}
+        self._source, self._computed_in = source, computed_in or {}
+        self._has_adapters = bool(config.lora.rank or source.adapter)
         self._lora_tokens, self.lora_scale = config.lora.tokens, 1.0 if source.adapter else config.lora.scale
         self.stored: WeightFiles | AdaptedFiles | SavedWeights
         if source.manifest:
-            self.stored = SavedWeights(source.path, source.manifest, types_for(source.settings) if self._is_gpt else {})
+            assumed = {} if source.manifest.types else types_for(source.settings)
+            self.stored = SavedWeights(
+                source.path, source.manifest, assumed, "average" if source.averaged else "params"
+            )
         elif source.base and source.adapter:
             self.stored = AdaptedFiles(_weight_files(source.base), source.adapter)
         else:
             self.stored = _weight_files(source)
 
-    def require_like(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """A model that is given in code can differ from the saved one, whatever the settings say."""
+    def require_like(self, shapes: Mapping[str, tuple[int, ...]], adds_adapters: bool = False) -> None:
+        """A model that is given in code can differ from the saved one, whatever the settings say.
+
+        Adapters may come and go, and a table may grow.
+        """
         theirs = {name: one.shape for name, one in self.stored.types.items()}
         for name in {**shapes, **theirs}:
-            if shapes.get(name) != theirs.get(name) and not (self._is_gpt and (name in TABLES or is_adapter(name))):
+            ours, saved = shapes.get(name, ()), theirs.get(name, ())
+            grows = name in TABLES and ours[1:] == saved[1:] and ours[:1] > saved[:1]
+            is_free = grows or (is_adapter(name) and (adds_adapters or self._has_adapters))
+            if shapes.get(name) != theirs.get(name) and not is_free:
                 raise InputError(
                     f"the model is not the one that was saved: for {name} it has {shapes.get(name, 'nothing')}, where "
                     f"{self._source.name} has {theirs.get(name, 'nothing')}. Pass that one, or start a new run."
@@ -124,7 +124,9 @@ class ModelWeights:
         """The stored arrays that are to be merged into this one."""
         layer, _, kind = name.rpartition(".")
         parts = ["lora_rows"] if self._source.keeps_adapters else ["lora_rows", "lora_a", "lora_b"]
-        merged = [f"{layer}.{part}" for part in parts if self._is_gpt and kind in ("kernel", "embedding")]
+        merged = [
+            f"{layer}.{part}".lstrip(".") for part in parts if self._has_adapters and kind in ("kernel", "embedding")
+        ]
         return [part for part in merged if part in self.stored.types]
 
     def _changed(self, like: Types, found: Arrays) -> Arrays:
@@ -133,7 +135,8 @@ class ModelWeights:
             array = found[name].astype(jnp.float32)
             adapters = {part.rpartition(".")[2]: found[part].astype(jnp.float32) for part in self._adapters(name)}
             if "lora_a" in adapters:
-                array += self.lora_scale * jnp.matmul(adapters["lora_a"], adapters["lora_b"], precision="highest")
+                change = jnp.matmul(adapters["lora_a"], adapters["lora_b"], precision="highest")
+                array += self.lora_scale * change.reshape(array.shape)
             if "lora_rows" in adapters:
                 array = array.at[np.array(self._lora_tokens)].add(ROWS_SCALE * adapters["lora_rows"])
             if array.shape != one.shape:  # a row that no token has yet

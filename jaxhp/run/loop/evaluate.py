@@ -1,59 +1,77 @@
 """The loss and metrics on held-out data."""
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxhp.base.errors import InputError, RunError
 from jaxhp.base.runtime import cluster
+from jaxhp.core.batches import Batch
+from jaxhp.core.metrics import Max, Mean, Means
 from jaxhp.core.weights import Arrays
 from jaxhp.data.sampling.read_ahead import read_ahead
-from jaxhp.data.sampling.source import Batch, Source
-from jaxhp.engine.step.program import Program
-
-Sums = defaultdict[str, float]
+from jaxhp.data.sampling.source import Source
+from jaxhp.run.setup.program import Program
 
 
-def evaluate(
-    program: Program, params: Arrays, frozen: Arrays, source: Source, batches: int = 0
-) -> tuple[dict[str, float], int]:
+class Snapshot(NamedTuple):
+    """The weights to evaluate, in stored form, and the step that they are of."""
+
+    params: Arrays
+    frozen: Arrays
+    step: int = 0
+
+
+Sums = dict[str, Any]  # each a `Metric` of Python's numbers
+
+
+def evaluate(program: Program, weights: Snapshot, source: Source, batches: int = 0) -> tuple[dict[str, float], int]:
     """The mean "loss" and metrics, and the loss's count, over `batches` spread evenly through `source`, or over all.
 
     A mean of nothing is NaN.
     """
-    totals, counts = _sums(program, params, frozen, source, batches)
-    return _means(totals, counts), round(counts["loss"])
+    sums = _sums(program, weights, source, batches)
+    return _values(sums), round(sums["loss"].count)
 
 
 def evaluate_parts(
-    program: Program, params: Arrays, frozen: Arrays, parts: Mapping[str, Source], batches: int = 0
+    program: Program, weights: Snapshot, parts: Mapping[str, Source], batches: int = 0
 ) -> tuple[dict[str, float], int]:
     """As `evaluate` of them all, and with each one's "loss/NAME". They share the `batches` equally.
 
     Each counts by its whole size in the pooled means, which so lie between those of the parts.
     """
     share, losses = math.ceil(batches / len(parts)), {}
-    totals: Sums = defaultdict(float)
-    counts: Sums = defaultdict(float)
+    pooled: Sums = {}
     for name, source in parts.items():
-        own_totals, own_counts = _sums(program, params, frozen, source, share)
-        losses[f"loss/{name}"] = _means(own_totals, own_counts).get("loss", math.nan)
-        for key in own_totals:
-            weight = len(source) / _count(source, share, program.recipe.layout.batch)
-            totals[key] += weight * own_totals[key]
-            counts[key] += weight * own_counts[key]
-    return _means(totals, counts) | losses, round(counts["loss"])
+        sums = _sums(program, weights, source, share)
+        losses[f"loss/{name}"] = _values(sums)["loss"]
+        _add(pooled, sums, len(source) / _count(source, share, program.layout.batch))
+    return _values(pooled) | losses, round(pooled["loss"].count)
 
 
-def _means(totals: Sums, counts: Sums) -> dict[str, float]:
-    return {name: totals[name] / counts[name] if counts[name] else math.nan for name in totals}
+def _add(sums: Sums, more: Sums, weight: float = 1.0) -> None:
+    for name, metric in more.items():
+        value, count = map(float, metric)
+        if isinstance(metric, Max):
+            largest, counted = sums.get(name, (-math.inf, 0))
+            sums[name] = Max(max(largest, value), counted + count)
+        else:
+            total, counted = sums.get(name, (0, 0))
+            sums[name] = Mean(total + weight * value, counted + weight * count)
 
 
-def _sums(program: Program, params: Arrays, frozen: Arrays, source: Source, batches: int) -> tuple[Sums, Sums]:
-    """Each mean's total and count."""
+def _values(sums: Sums) -> dict[str, float]:
+    def value(metric: Any) -> float:
+        return metric.value if isinstance(metric, Max) else metric.total / metric.count
+
+    return {name: value(metric) if metric.count else math.nan for name, metric in sums.items()}
+
+
+def _sums(program: Program, weights: Snapshot, source: Source, batches: int) -> Sums:
     size = program.recipe.layout.batch
     count = _count(source, batches, size)
 
@@ -70,20 +88,22 @@ def _sums(program: Program, params: Arrays, frozen: Arrays, source: Source, batc
             return source.batch(np.full_like(chosen, -1))
 
     failures: list[Exception] = []
-    totals: Sums = defaultdict(float)
-    counts: Sums = defaultdict(float)
+    sums: Sums = {}
     read = read_or_pad if cluster.size() > 1 else source.batch
     firsts = range(0, count, size)
     with read_ahead(read, map(choose, firsts)) as upcoming:
         for first, batch in zip(firsts, upcoming, strict=True):
-            means = cluster.call(program.evaluate, params, frozen, program.place_batch(batch), np.int32(first))
-            for name, mean in jax.device_get(means).items():
-                totals[name] += float(mean.total)
-                counts[name] += float(mean.count)
+            _add(sums, measure(program, weights, batch, first))
             cluster.progressed()
     if reports := [report for report in cluster.exchange(str(failures[0]) if failures else None) if report]:
         raise failures[0] if failures else RunError(reports[0])
-    return totals, counts
+    return sums
+
+
+def measure(program: Program, weights: Snapshot, batch: Batch, first: int = 0) -> Means:
+    """Of one batch, from this process's rows of it."""
+    inputs = program.place_batch(batch), np.int32(first), np.int32(weights.step)
+    return jax.device_get(cluster.call(program.evaluate, weights.params, weights.frozen, *inputs))
 
 
 def evaluated_on(source: Source | None, batches: int, size: int) -> str:

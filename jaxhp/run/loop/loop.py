@@ -10,16 +10,16 @@ from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 import jax
-import numpy as np
 
 from jaxhp.base.errors import InputError, RunError, first_line
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import progress, say, warn
+from jaxhp.core.batches import Batch
+from jaxhp.core.weights import Arrays
 from jaxhp.data.sampling.read_ahead import read_ahead
-from jaxhp.data.sampling.source import Batch
-from jaxhp.engine.step.program import Program
 from jaxhp.engine.step.step import Report, State
-from jaxhp.run.loop.evaluate import evaluate, evaluate_parts
+from jaxhp.run.loop.evaluate import Snapshot, evaluate, evaluate_parts, measure
+from jaxhp.run.loop.hooks import Hook
 from jaxhp.run.loop.metrics import Pace, metrics_line, number, signals, skip_cause
 from jaxhp.run.loop.profile import Profile
 from jaxhp.run.loop.rise import LASTING
@@ -29,6 +29,7 @@ from jaxhp.run.loop.spikes import LAG, Leap
 from jaxhp.run.loop.verdict import Verdict
 from jaxhp.run.setup.agreement import StopVote
 from jaxhp.run.setup.job import Job
+from jaxhp.run.setup.program import Program
 from jaxhp.run.setup.start import Start
 from jaxhp.run.store.failure import way_back
 from jaxhp.run.store.manifest import Failure, Rollback
@@ -60,11 +61,12 @@ class Loop:
         saver: Saver,
         start: Start,
         recorders: Sequence[Recorder],
+        hooks: Sequence[Hook],
         received: list[int],
         failure: Failure | None,
     ) -> None:
         self.job, self.program, self.saver = job, program, saver
-        self.config, self.recorders = job.recipe.config, list(recorders)
+        self.config, self.recorders, self.hooks = job.recipe.config, list(recorders), hooks
         self.signals, self.vote = received, StopVote(job.mesh)
         self.state, self.step, self.samples = start.state, start.step, start.samples
         self.watch = watch_from(start, saver.directory, self.config.spikes)
@@ -128,6 +130,7 @@ class Loop:
             while len(self.pending) > 1:  # not `_record_until`, which near the limit of skips would take this step too
                 self._record()
             self._record(with_validation=True)
+        self._call_hooks()
         self._record_until(IN_FLIGHT)
         stop, overdue = jax.device_get(votes)
         self.stopping |= bool(stop)
@@ -215,13 +218,11 @@ class Loop:
                 self.recorders.append(record)
 
     def _validate(self) -> Line:
-        corpus, batches = self.job.corpus, self.config.eval.batches
-        assert corpus.validation
-        weights = self.program, self.state.params, self.state.frozen
-        if corpus.validation_parts:
-            means, targets = evaluate_parts(*weights, corpus.validation_parts, batches)
-        else:
-            means, targets = evaluate(*weights, corpus.validation, batches)
+        corpus, state = self.job.corpus, self.state
+        means, targets = self._evaluate(state.params)
+        if state.average:
+            averaged, _ = self._evaluate(state.average)
+            means |= {f"averaged_{name}": value for name, value in averaged.items() if not name.startswith("loss/")}
         loss, by_part = means["loss"], {f"loss/{name}": name for name in corpus.validation_parts}
         pooled = {"loss": loss} | {name: value for name, value in means.items() if name not in by_part}
         found = ", ".join(f"{name} {value:.4f}" for name, value in pooled.items())
@@ -233,13 +234,28 @@ class Loop:
         self.clock = time.perf_counter()
         return {f"val_{name}": number(value) for name, value in means.items()}
 
+    def _evaluate(self, params: Arrays) -> tuple[dict[str, float], int]:
+        corpus, weights = self.job.corpus, Snapshot(params, self.state.frozen, self.step)
+        assert corpus.validation
+        if corpus.validation_parts:
+            return evaluate_parts(self.program, weights, corpus.validation_parts, self.config.eval.batches)
+        return evaluate(self.program, weights, corpus.validation, self.config.eval.batches)
+
     def _loss_from(self, first_sample: int) -> float:
         """Of the training batch that starts there, under the present weights."""
-        program, batch = self.program, self.job.read_samples(first_sample + self.program.own_rows)
-        means = cluster.call(
-            program.evaluate, self.state.params, self.state.frozen, program.place_batch(batch), np.int32(0)
-        )
-        return float(jax.device_get(means["loss"]).value)
+        batch = self.job.read_samples(first_sample + self.program.own_rows)
+        weights = Snapshot(self.state.params, self.state.frozen, self.step)
+        return float(measure(self.program, weights, batch)["loss"].value)
+
+    def _call_hooks(self) -> None:
+        if due := [hook for hook in self.hooks if self.step % hook.every == 0]:
+            self._record_until(0)
+            with cluster.no_timeout():
+                for hook in () if self.rollback else due:
+                    model = self.program.module(self.state.params, self.program.unstack_frozen(self.state.frozen))
+                    with self._failing_later():
+                        hook.function(self.step, model)
+            self.clock = time.perf_counter()
 
     def _give_up(self, failure: Failure | None) -> None:
         if failure:

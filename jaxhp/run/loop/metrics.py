@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxhp.base.config.chips import peak_flops
 from jaxhp.base.terminal import duration
+from jaxhp.core.metrics import Max, Metric
 from jaxhp.engine.step.step import Report
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.store.metrics_file import Line
 
 
 class Pace:
-    """How far a run has come, and its speed over the last few steps. The GPT counts tokens, and another model examples.
+    """How far a run has come, and its speed over the last few steps. It counts tokens if its examples are text.
 
     Attributes:
       padding: the tokens of the steps so far that were only that, and count for nothing. None if the run began by
@@ -27,11 +28,11 @@ class Pace:
     def __init__(self, recipe: Recipe, device_kind: str, windows: int, padding: int | None = 0) -> None:
         self.unit, self.per_step, self.padding = "examples", recipe.layout.batch, padding
         self._epochs_a_step, self._peak_pace = Fraction(recipe.layout.batch, windows), 0.0
-        if recipe.gpt:
-            self.unit, self.per_step = "tokens", recipe.layout.batch * recipe.gpt.context
+        if recipe.model.text:
+            self.unit, self.per_step = "tokens", recipe.layout.batch * recipe.context
             peak = peak_flops(device_kind, recipe.compute)
-            if peak and not recipe.own & {"attention", "mlp"}:
-                self._peak_pace = peak * recipe.layout.mesh.devices / recipe.token_flops
+            if peak and (costs := recipe.costs):
+                self._peak_pace = peak * recipe.layout.mesh.devices / costs.token_flops(bool(recipe.config.lora.rank))
         self._last = self.per_step  # what the last step counted
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)
 
@@ -61,13 +62,21 @@ def metrics_line(report: Report, parameters: Sequence[str], step: int, pace: Pac
     line: Line = {"step": step, "loss": number(loss) if has_targets else None}
     line |= {name: number(getattr(report, name)) for name in ("grad_norm", "lr", "loss_scale")}
     line |= {"skipped": bool(report.skipped), **pace.counted(step, counts), "seconds": seconds}
-    line |= {name: number(by_layer.mean()) for name, by_layer in statistics.sums.items()}
+    line |= {name: number(_over_layers(by_layer)) for name, by_layer in statistics.sums.items()}
     line |= {name: number(value) for name, value in metrics.items()}
     if report.checksum is not None:
         line["checksum"] = f"{int(report.checksum):08x}"
     if report.skipped:
         line["overflow"] = list(itertools.compress(parameters, report.overflow))
     return line
+
+
+def _over_layers(metric: Metric) -> SupportsFloat:
+    """Of those that report it."""
+    values, counts = (np.asarray(part)[np.asarray(metric.count) != 0] for part in metric)
+    if not len(values):
+        return 0.0
+    return values.max() if isinstance(metric, Max) else (values / counts).mean()
 
 
 def signals(report: Report) -> dict[str, float]:

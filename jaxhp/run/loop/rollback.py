@@ -7,9 +7,9 @@ from jaxhp.base.config.settings import SpikeSettings
 from jaxhp.base.errors import RunError
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import counted, warn
-from jaxhp.engine.step.program import Program
 from jaxhp.run.loop.spikes import Leap, SpikeWatch
 from jaxhp.run.setup.job import Job
+from jaxhp.run.setup.program import Program
 from jaxhp.run.setup.start import Start, find_start
 from jaxhp.run.store.checkpoints import Checkpointer
 from jaxhp.run.store.manifest import Rollback

@@ -29,5 +29,6 @@ class Drafts:
         recipe = self.recipe(merged)
         if self.own.data is not None:
             return self.own.corpus(recipe)
-        arch = recipe.architecture
-        return open_corpus(recipe.config.data, self.tokenizer, arch.context, arch.vocab, self.trained_on)
+        text = recipe.model.text
+        assert text
+        return open_corpus(recipe.config.data, self.tokenizer, text.context, text.vocab, self.trained_on)

@@ -3,11 +3,11 @@
 import math
 from dataclasses import replace
 
+from jaxhp.base.arithmetic import divisors, one_of
 from jaxhp.base.config.flat import RULES, Flat
 from jaxhp.base.config.layout import MICROBATCH_TOKENS, Layout, MeshShape, parse_mesh
 from jaxhp.base.config.settings import BatchSettings
 from jaxhp.base.errors import InputError
-from jaxhp.models.architecture import divisors, one_of
 from jaxhp.run.settings.resume import changes
 
 SHARED_BY = 24  # the default microbatch suits any number of replicas that divides this, if it divides the batch

@@ -4,21 +4,16 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import jax
-
-from jaxhp.base.config.chips import Chip
 from jaxhp.base.config.flat import RULES, Flat, build
 from jaxhp.base.config.flat import given as given_in
-from jaxhp.base.config.layout import MeshShape
+from jaxhp.base.config.rules import ANY_MODEL
 from jaxhp.base.config.settings import Config
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.paths import FileId, absolute, file_id
-from jaxhp.base.runtime.devices import device_memory
 from jaxhp.base.terminal import warn
 from jaxhp.data.find.inputs import find_inputs
 from jaxhp.run.load.model_source import ModelSource, find_model, holds_model
 from jaxhp.run.settings import origin, resume
-from jaxhp.run.settings.recipe import Recipe, resolve
 from jaxhp.run.store.manifest import Manifest
 from jaxhp.run.store.run_directory import RunDirectory
 
@@ -40,41 +35,12 @@ class MergedSettings:
 
     @property
     def is_tuning(self) -> bool:
-        """Whether the built-in GPT is about to start from `init`."""
-        return bool(self.source and self.config.init and "model" not in self.own)
+        """Whether a model that its settings describe is about to start from `init`."""
+        return bool(self.source and self.config.init and self.own.isdisjoint(ANY_MODEL))
 
     def is_free(self, key: str) -> bool:
         """Whether a new run may choose this setting: the user did not give it, and an earlier attempt stored none."""
         return key not in self.stored and (key in self.inherited or key not in given_in(self.config))
-
-    def recipe(self, mesh: MeshShape, device: jax.Device | Chip, vocab: int | None) -> Recipe:
-        """For a mesh of devices like this process's own `device`, or of chips that are only planned for."""
-        recipe = resolve(self.config, mesh, device.platform, vocab, self.inherited, self.own)
-        capacity = device.usable_memory if isinstance(device, Chip) else device_memory(device)
-        if capacity is None or not recipe.gpt:
-            return recipe
-        # These load Flax, which a refusal of bad input should not wait for.
-        from jaxhp.layers.attention.kernels import choose_kernel, expected_kernel, kernel_on
-        from jaxhp.run.setup.microbatch import fit_microbatch
-
-        model = recipe.gpt, recipe.layout, recipe.compute
-        if isinstance(device, Chip):
-            kernel = kernel_on(device, *model)
-        else:
-            kernel = choose_kernel(*model, recipe.platform, device)
-        if not recipe.layout.exact:
-            return fit_microbatch(recipe, capacity, kernel.name, self.inherited)
-        if (
-            isinstance(device, Chip)
-            or "attention" in self.own
-            or expected_kernel(*model, device.platform).name != "cudnn"
-        ):
-            return recipe
-        # Another start's trial could end otherwise, so its outcome becomes a setting of the run.
-        if kernel.why:
-            warn(f"{kernel.why}. The run keeps blockwise attention for as long as it is exact.")
-        chosen = self.with_defaults({"parallel.attention": kernel.name})
-        return resolve(chosen.config, mesh, device.platform, vocab, chosen.inherited, self.own)
 
 
 def merge_settings(given: Flat, own: frozenset[str] = frozenset(), stored: Flat | None = None) -> MergedSettings:
@@ -110,7 +76,7 @@ def merge_settings(given: Flat, own: frozenset[str] = frozenset(), stored: Flat 
             source.manifest.require_model_code(own, name)
             if start.init and source.run and source.manifest.step < source.settings["steps"]:
                 warn(f"the run in {name} is only at step {source.manifest.step} of {source.settings['steps']}.")
-        elif own & {"model", "mlp"}:
+        elif own & {*ANY_MODEL, "mlp"}:
             raise InputError(f"init is {name}, a Hugging Face model, whose weights fit only the built-in GPT.")
         theirs = source.settings_for_new_data if start.init or "data.train" in given else source.settings
         taken = (origin.from_fork if start.fork else origin.from_init)(theirs, given)

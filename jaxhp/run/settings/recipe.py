@@ -1,58 +1,50 @@
 """From settings with blanks to a recipe without: defaults that depend on others, and checks across settings."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from jaxhp.base.config.effect import idle, replaced_by
 from jaxhp.base.config.flat import BINDINGS, FIELDS, RULES, Flat, build, given, values
 from jaxhp.base.config.layout import Layout, MeshShape, resolve_layout
 from jaxhp.base.config.rules import Binding
-from jaxhp.base.config.settings import Config, OptimizerSettings, ScaleMode
+from jaxhp.base.config.schedule import Schedule, resolve_schedule
+from jaxhp.base.config.settings import Config, ScaleMode
 from jaxhp.base.errors import InputError
 from jaxhp.base.terminal import warn
-from jaxhp.models.architecture import Architecture, resolve_architecture
+from jaxhp.core.outline import Costs, Outline, Text, vocabulary
+from jaxhp.models.architecture import resolve_architecture
+from jaxhp.models.outline import GPTOutline
 from jaxhp.run.settings.exact import require_few_terms, with_microbatch
-
-
-@dataclass(frozen=True)
-class Schedule:
-    kind: str
-    peak: float
-    floor: float
-    warmup: int
-    decay: int
-    decay_fraction: float = 0.2  # of `wsd`
 
 
 @dataclass(frozen=True)
 class Recipe:
     config: Config
-    gpt: Architecture | None  # None for a user's own model
+    model: Outline
     layout: Layout
     schedule: Schedule
     compute: str
     scale_mode: ScaleMode
     platform: str
-    own: frozenset[str] = frozenset()  # the parts that the user gave in code, such as "model", "data" or "optimizer"
+    own: frozenset[str] = frozenset()  # the parts that the user gave in code: see `rules.Part`
+
+    # The names in each tree of the checkpoint that the run goes on from, which keeps its adapters and its matrices.
+    saved: Mapping[str, Collection[str]] = field(default_factory=dict, compare=False)
 
     @property
-    def architecture(self) -> Architecture:
-        """For code that runs only with the built-in GPT."""
-        assert self.gpt, "a user's own model has no Architecture"
-        return self.gpt
+    def context(self) -> int:
+        """The tokens in an example, or 1 if it is no text."""
+        return self.model.text.context if self.model.text else 1
 
     @property
-    def token_flops(self) -> int:
-        return self.architecture.token_flops(frozen=bool(self.config.lora.rank))
+    def costs(self) -> Costs | None:
+        """The model's formulas, unless code of the user's runs in its forward and backward passes."""
+        return self.model.costs if self.own <= {"data", "optimizer"} else None
 
     def in_force(self) -> Flat:
         """The settings to store: complete, and valid as the settings file of another run."""
         layout, schedule = self.layout, self.schedule
-        flat = values(self.config)
-        if self.gpt:
-            # Any other that is unset stays so. Attention's dropout, for one, then follows a fork's `model.dropout`.
-            sizes = ("kv_heads", "mlp_width", "max_context", "vocab")
-            flat |= {f"model.{key}": getattr(self.gpt, key) for key in sizes}
+        flat = values(self.config) | self.model.settings()
         flat |= {
             "mesh": str(layout.mesh),
             "batch.size": layout.batch,
@@ -101,32 +93,30 @@ def resolve(
             f"precision.loss_scale.initial is {scale.initial:g}, but must lie between its minimum "
             f"({scale.minimum:g}) and maximum ({scale.maximum:g}). Move one of the three."
         )
-    if config.optimizer.kind == "muon" and "model" in own:
-        raise InputError(
-            "optimizer.kind is muon, which knows the matrices of the built-in GPT alone. For your own model, pass "
-            "optimizer=optax.contrib.muon(...)."
-        )
-    separate = bool(config.data.separate_documents)
-    gpt = None if "model" in own else resolve_architecture(config.model, tokenizer_vocab, separate)
-    batch = with_microbatch(config.batch, mesh, gpt.context if gpt else 1) if config.exact else config.batch
-    layout = resolve_layout(mesh, batch, config.parallel, gpt, platform, config.exact)
+    model = outline_of(config, tokenizer_vocab, own)
+    model.require_fit(mesh, config.parallel)
+    context = model.text.context if model.text else 1
+    batch = with_microbatch(config.batch, mesh, context) if config.exact else config.batch
+    layout = resolve_layout(mesh, batch, config.parallel, context, platform, config.exact)
     if config.exact:
         require_few_terms(layout)
-    return Recipe(config, gpt, layout, _schedule(config.optimizer, config.steps), compute, mode, platform, own)
+    return Recipe(config, model, layout, resolve_schedule(config.optimizer, config.steps), compute, mode, platform, own)
+
+
+def outline_of(config: Config, tokenizer_vocab: int | None, own: Collection[str]) -> Outline:
+    """The one place that tells a built-in model from one that is given in code."""
+    settings, separate = config.model, bool(config.data.separate_documents)
+    if "model" in own:
+        return Outline()
+    if "language model" in own:
+        if "data" in own and not (settings.vocab or tokenizer_vocab):
+            raise InputError(
+                "model and data are given, so loss must be too: a function `loss(model, example)`. A jaxhp.Model "
+                "needs none, but then model.vocab or data.tokenizer must say how many tokens there are."
+            )
+        return Outline(Text(settings.context, vocabulary(settings, tokenizer_vocab), separate, settings.z_loss))
+    return GPTOutline.of(resolve_architecture(settings, tokenizer_vocab, separate))
 
 
 def _idle(config: Config, mesh: MeshShape, compute: str, mode: ScaleMode) -> dict[str, str]:
     return idle(values(config) | {"mesh": str(mesh), "precision.compute": compute, "precision.loss_scale.mode": mode})
-
-
-def _schedule(optimizer: OptimizerSettings, steps: int) -> Schedule:
-    floor = optimizer.lr / 10 if optimizer.min_lr is None else optimizer.min_lr
-    warmup = steps // 20 if optimizer.warmup_steps is None else optimizer.warmup_steps
-    decay = optimizer.decay_steps or max(steps, warmup)
-    if floor > optimizer.lr:
-        raise InputError(f"optimizer.min_lr is {floor:g}, above optimizer.lr ({optimizer.lr:g}). Lower it.")
-    if decay < warmup:
-        raise InputError(
-            f"optimizer.decay_steps is {decay}, but includes the {warmup} of optimizer.warmup_steps. Raise it."
-        )
-    return Schedule(optimizer.schedule, optimizer.lr, floor, warmup, decay, optimizer.decay_fraction)

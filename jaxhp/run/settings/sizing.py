@@ -64,7 +64,7 @@ def _free(merged: MergedSettings) -> set[str]:
 
 def _sizes(corpus: Corpus, roomy: Recipe, inherited_context: int, free: set[str]) -> Flat:
     """Halves the batch, and then the context of conversations, until the run has enough steps to learn in."""
-    batch, context = roomy.layout.batch, roomy.architecture.context
+    batch, context = roomy.layout.batch, roomy.context
     holds_all = min(max(1 << (corpus.longest - 2).bit_length(), LEAST_CONTEXT), context)
     tokens = (roomy.config.epochs or EPOCHS) * len(corpus.train) * context
     if "steps" not in free:

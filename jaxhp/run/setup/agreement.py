@@ -5,7 +5,6 @@ import uuid
 import zlib
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -16,29 +15,29 @@ from jaxhp.base.config.flat import RULES
 from jaxhp.base.errors import InputError
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import warn
+from jaxhp.data.sampling.corpus import Corpus
 from jaxhp.data.sampling.source import Source
+from jaxhp.data.tokenizers.tokenizer import Tokenizer
 from jaxhp.run.settings.merge import MergedSettings
+from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.store.run_directory import RunDirectory
-
-if TYPE_CHECKING:
-    from jaxhp.run.setup.job import Job
 
 # Each host may reach these by a path of its own; what they hold is compared instead.
 _PATHS = {key for key, rules in RULES.items() if "names" in rules}
 _FILESYSTEM_LAG_SECONDS = 90  # by default NFS remembers for up to 60 s that a folder was missing
 
 
-def require_same_job(job: "Job") -> None:
+def require_same_job(recipe: Recipe, corpus: Corpus, tokenizer: Tokenizer | None) -> None:
     if cluster.size() == 1:
         return
-    facts = {key: value for key, value in job.recipe.in_force().items() if key not in _PATHS} | {
-        "the parts given in code": sorted(job.recipe.own),
-        "stop_after": job.recipe.config.stop_after,
-        "profile": job.recipe.config.profile,
-        "the content of data.train": job.corpus.fingerprint[:16],
-        "the content of data.validation": _sampled(job.corpus.validation),
-        "the number of validation sets": len(job.corpus.validation_parts),
-        "data.tokenizer": job.tokenizer.identity[:16] if job.tokenizer else None,
+    facts = {key: value for key, value in recipe.in_force().items() if key not in _PATHS} | {
+        "the parts given in code": sorted(recipe.own),
+        "stop_after": recipe.config.stop_after,
+        "profile": recipe.config.profile,
+        "the content of data.train": corpus.fingerprint[:16],
+        "the content of data.validation": _sampled(corpus.validation),
+        "the number of validation sets": len(corpus.validation_parts),
+        "data.tokenizer": tokenizer.identity[:16] if tokenizer else None,
     }
     _require_same(facts)
 

@@ -1,16 +1,23 @@
-"""Checks a recipe against the devices that are to run it, before anything compiles."""
+"""Fits a recipe to the devices that are to run it, before anything compiles."""
 
 import re
 import resource
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 
-from jaxhp.base.config.chips import find_chip
+from jaxhp.base.config.chips import Chip, find_chip
+from jaxhp.base.config.layout import MeshShape
 from jaxhp.base.errors import InputError
 from jaxhp.base.runtime import cluster
+from jaxhp.base.runtime.devices import device_memory
 from jaxhp.base.terminal import byte_size, warn
-from jaxhp.run.settings.recipe import Recipe
+from jaxhp.core.outline import Placed
+from jaxhp.run.settings.merge import MergedSettings
+from jaxhp.run.settings.recipe import Recipe, resolve
+from jaxhp.run.setup.own import BUILT_IN, OwnParts
 
 # Of the estimated bytes, the share that counts as certain. The estimate is within 15% of the GPU compiler, and rougher
 # elsewhere. The masters and moments are exact, and count in full.
@@ -19,10 +26,52 @@ CERTAIN = 0.5
 _MEMINFO, _CONTAINER_LIMIT = Path("/proc/meminfo"), Path("/sys/fs/cgroup/memory.max")
 
 
-def check_hardware(recipe: Recipe, device: jax.Device) -> None:
+def recipe_for(
+    merged: MergedSettings,
+    own: OwnParts,
+    mesh: MeshShape,
+    device: jax.Device | Chip,
+    vocab: int | None,
+    saved: Mapping[str, Collection[str]] | None = None,
+) -> Recipe:
+    """For a mesh of devices like this process's own `device`, or of chips that are only planned for."""
+
+    def resolved(merged: MergedSettings) -> Recipe:
+        recipe = resolve(merged.config, mesh, device.platform, vocab, merged.inherited, merged.own)
+        return replace(recipe, saved=saved or {})
+
+    recipe = resolved(merged)
+    capacity = device.usable_memory if isinstance(device, Chip) else device_memory(device)
+    if capacity is None:
+        return recipe
+    # These load Flax, which a refusal of bad input should not wait for.
+    from jaxhp.layers.attention.kernels import choose_kernel, expected_kernel, kernel_on
+    from jaxhp.run.setup.fitting import fit_microbatch
+    from jaxhp.run.setup.model import BuiltModel
+
+    model, where = BuiltModel(recipe, own), (recipe.layout, recipe.compute)
+    kernels = {
+        shape: kernel_on(device, shape, *where)
+        if isinstance(device, Chip)
+        else choose_kernel(shape, *where, recipe.platform, device)
+        for shape in dict.fromkeys(model.attention().values())
+    }
+    if not recipe.layout.exact:
+        return fit_microbatch(recipe, own, model, kernels, capacity, merged.inherited)
+    tried = [
+        kernel for shape, kernel in kernels.items() if expected_kernel(shape, *where, device.platform).name == "cudnn"
+    ]
+    if isinstance(device, Chip) or not tried:
+        return recipe
+    # Another start's trial could end otherwise, so its outcome becomes a setting of the run.
+    if why := next((kernel.why for kernel in tried if kernel.why), None):
+        warn(f"{why}. The run keeps blockwise attention for as long as it is exact.")
+    return resolved(merged.with_defaults({"parallel.attention": "blockwise" if why else "cudnn"}))
+
+
+def check_hardware(recipe: Recipe, device: jax.Device, own: OwnParts = BUILT_IN) -> None:
     """Refuses a step that cannot fit on devices like `device`, and warns of a dtype that they are slow in."""
-    if recipe.gpt:
-        require_memory(recipe, device)
+    require_memory(recipe, device, own)
     chip = find_chip(device.device_kind)
     slow = not chip.runs(recipe.compute) if chip else (device.platform, recipe.compute) == ("tpu", "float16")
     if slow and recipe.compute != "float32":
@@ -33,14 +82,14 @@ def check_hardware(recipe: Recipe, device: jax.Device) -> None:
         )
 
 
-def require_memory(recipe: Recipe, device: jax.Device) -> None:
+def require_memory(recipe: Recipe, device: jax.Device, own: OwnParts = BUILT_IN) -> None:
     """Refuses a step that certainly needs more than `device` has or, on CPU, than the host has for all its devices."""
     on_cpu = device.platform == "cpu"
     capacity = host_memory() if on_cpu else (device.memory_stats() or {}).get("bytes_limit")
-    if not capacity:
+    if not capacity or not (costs := recipe.model.costs):
         return
     sharing = max(recipe.layout.mesh.devices // cluster.size(), 1) if on_cpu else 1
-    needs = _estimate(recipe, device)
+    needs = costs.memory(_placed(recipe, own, device))
     state = needs["masters"] + needs["moments"] + needs.get("frozen", 0)
     if sharing * (state + CERTAIN * (needs["total"] - state)) <= capacity:
         return
@@ -70,18 +119,15 @@ def host_memory() -> int | None:
     return min([physical + sizes.get("SwapTotal", 0), *(limit for limit in limits if limit > 0)])
 
 
-def _estimate(recipe: Recipe, device: jax.Device) -> dict[str, int]:
-    """The figures that `jaxhp plan` gives."""
-    # These load Flax, which a refusal of bad input should not wait for.
-    from jaxhp.engine.layout.partition import Partition
-    from jaxhp.layers.attention.kernels import kernel_on
-    from jaxhp.layers.lora import declare
-    from jaxhp.models.memory import DeviceSizes, estimate_memory
+def _placed(recipe: Recipe, own: OwnParts, device: jax.Device) -> Placed:
+    """As `jaxhp plan` has it."""
+    from jaxhp.layers.attention.kernels import Kernel, kernel_on
+    from jaxhp.run.setup.fitting import placed_model
+    from jaxhp.run.setup.model import BuiltModel
 
-    arch, layout = recipe.architecture, recipe.layout
-    if chip := find_chip(device.device_kind):
-        kernel = kernel_on(chip, arch, layout, recipe.compute).name
-    else:  # trying a kernel would compile it, so an unknown accelerator is taken to have the leaner one
-        kernel = {"cpu": "blockwise", "gpu": "cudnn", "tpu": "splash"}[device.platform]
-    held = DeviceSizes.of(Partition(declare(recipe), layout))
-    return estimate_memory(arch, layout, held, recipe.compute, device.platform, kernel)
+    chip, model = find_chip(device.device_kind), BuiltModel(recipe, own)
+    # Trying a kernel would compile it, so an unknown accelerator is taken to have the leaner one.
+    lean = Kernel({"cpu": "blockwise", "gpu": "cudnn", "tpu": "splash"}[device.platform])
+    shapes = model.attention().values()
+    kernels = {shape: kernel_on(chip, shape, recipe.layout, recipe.compute) if chip else lean for shape in shapes}
+    return placed_model(recipe, model, kernels)

@@ -14,11 +14,11 @@ from jaxhp.base.files.hub import is_folder
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.devices import find_devices, make_mesh
 from jaxhp.base.terminal import say, warn
+from jaxhp.core.batches import Batch
 from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.find.defaults import data_defaults
 from jaxhp.data.find.sources import choose_tokenizer
 from jaxhp.data.sampling.corpus import Corpus
-from jaxhp.data.sampling.source import Batch
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_saved
 from jaxhp.run.load.model_source import ModelSource
 from jaxhp.run.load.provenance import Provenance, stop_tokens, stopping_at
@@ -29,7 +29,7 @@ from jaxhp.run.settings.origin import LONGEST_CONTEXT
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.settings.sizing import sized
 from jaxhp.run.setup.agreement import require_same_start
-from jaxhp.run.setup.hardware import check_hardware
+from jaxhp.run.setup.hardware import check_hardware, recipe_for
 from jaxhp.run.setup.own import OwnParts
 from jaxhp.run.setup.tuning import ready_to_tune
 from jaxhp.run.store.parent import parent_at
@@ -86,10 +86,11 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
     mesh, idle = make_mesh(mesh_shape, devices), len(devices) - mesh_shape.devices
     if merged.is_tuning:
         merged = ready_to_tune(merged, drafts, corpus, mesh)
-    recipe = merged.recipe(mesh_shape, own_device, vocab)
+    goes_on_from = resumed or (merged.source.manifest if merged.source and config.fork else None)
+    recipe = recipe_for(merged, own, mesh_shape, own_device, vocab, goes_on_from.checksums if goes_on_from else None)
     if resumed and stored is None:
         refuse_other_bits(resumed.settings, recipe.in_force(), recipe.platform)
-    check_hardware(recipe, own_device)
+    check_hardware(recipe, own_device, own)
     provenance = cast(Provenance, resumed.provenance) if resumed else _provenance(merged, corpus, tokenizer)
     if config.lora.rank and not (merged.source or resumed):
         warn("lora.rank is given without --init, so the adapters train on frozen random weights.")

@@ -1,9 +1,8 @@
 """The parts of a run that a user gives in code."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-
-from jax.sharding import AbstractMesh, Mesh
 
 from jaxhp.base.errors import InputError
 from jaxhp.data.sampling.corpus import Corpus
@@ -17,9 +16,6 @@ if TYPE_CHECKING:  # these load Flax, which a refusal of bad input should not wa
 
     from jaxhp.core.build import Build
     from jaxhp.engine.per_example.loss import Loss
-    from jaxhp.engine.step.program import Program
-    from jaxhp.engine.task import Task
-    from jaxhp.layers.attention.kernels import Kernel
 
 
 @dataclass(frozen=True)
@@ -33,12 +29,10 @@ class OwnParts:
     optimizer: "optax.GradientTransformation | None" = None
 
     def __post_init__(self) -> None:
-        if self.is_own_model:
+        if "model" in parts_of(self.model):
             _check_builder(self.model)
-            if not callable(self.loss):
-                raise InputError("model is given, so loss must be too: a function `loss(model, example)`.")
-            if self.data is None:
-                raise InputError("model is given, so data must be too: a list or a data set of examples.")
+            if self.loss is not None and not callable(self.loss):
+                raise InputError(f"loss is {self.loss!r:.60}, but must be a function `loss(model, example)`.")
         elif self.loss is not None:
             raise InputError(
                 "loss is given, but no model of your own. To add to the built-in GPT's loss, pass "
@@ -52,22 +46,24 @@ class OwnParts:
             )
 
     @property
-    def is_own_model(self) -> bool:
-        return self.model is not None and not isinstance(self.model, CustomGPT)
+    def loss_terms(self) -> Mapping[str, Any]:
+        """Those that the builder adds to the next-token loss."""
+        return getattr(self.model, "loss_terms", {})
 
     @property
     def names(self) -> frozenset[str]:
         """As `Recipe.own` and a checkpoint record them."""
-        given = {"model": self.is_own_model, "data": self.data is not None, "optimizer": self.optimizer is not None}
-        in_gpt = self.model.replaced if isinstance(self.model, CustomGPT) else ()
-        return frozenset(name for name, is_given in given.items() if is_given).union(in_gpt)
+        names = parts_of(self.model) | {name for name in ("data", "optimizer") if getattr(self, name) is not None}
+        if "model" in names and not (self.loss and "data" in names):
+            return names - {"model"} | {"language model", *(["loss"] if self.loss else [])}
+        return names
 
     def corpus(self, recipe: Recipe) -> Corpus:
         """Of `data` and `validation`."""
 
         def source(data: Indexed, name: str) -> Examples:
-            arch = recipe.gpt
-            return TokenExamples(data, name, arch.context, arch.vocab) if arch else Examples(data, name)
+            text = recipe.model.text
+            return TokenExamples(data, name, text.context, text.vocab) if text else Examples(data, name)
 
         assert self.data is not None
         train = source(self.data, "data")
@@ -77,19 +73,10 @@ class OwnParts:
         validation.require_like(train)
         return Corpus.of(train, validation)
 
-    def program(self, recipe: Recipe, mesh: Mesh | AbstractMesh, kernel: "Kernel | None" = None) -> "Program":
-        """The step of these parts. `kernel` is the GPT's; without one, one is tried on the mesh's devices."""
-        from jaxhp.engine.per_example.adapter import ModuleTask
-        from jaxhp.engine.step.program import Program
-        from jaxhp.run.setup.program import GPTTask, kernel_for
 
-        task: Task
-        if self.model is None or isinstance(self.model, CustomGPT):
-            task = GPTTask(recipe, kernel or kernel_for(recipe, mesh), self.model)
-        else:
-            assert self.loss and self.data is not None
-            task = ModuleTask(self.model, self.loss, Examples(self.data, "data").first, recipe)
-        return Program(task, recipe, mesh, self.optimizer)
+def parts_of(model: Any) -> frozenset[str]:
+    """What a `model` argument stands in for: the whole model, unless it names the parts of a built-in one."""
+    return frozenset() if model is None else getattr(model, "replaced", frozenset({"model"}))
 
 
 def _check_builder(model: Any) -> None:
@@ -106,3 +93,6 @@ def _check_builder(model: Any) -> None:
             f"model is a {type(model).__name__}, but must be a function from nnx.Rngs to an nnx.Module. For a Linen "
             "module, pass `lambda rngs: nnx.bridge.ToNNX(module, rngs).lazy_init(inputs)`."
         )
+
+
+BUILT_IN = OwnParts()

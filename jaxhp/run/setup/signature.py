@@ -14,9 +14,9 @@ import numpy as np
 from jaxhp.base.errors import RunError
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import say, warn
-from jaxhp.engine.step.program import Program
 from jaxhp.run.settings import resume
 from jaxhp.run.setup.job import Job
+from jaxhp.run.setup.program import Program
 from jaxhp.run.setup.start import Start, agreed_manifest, computes_otherwise, find_start, other_build
 from jaxhp.run.store.checkpoints import Checkpointer
 from jaxhp.run.store.manifest import Manifest

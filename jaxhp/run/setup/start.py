@@ -11,11 +11,11 @@ from jaxhp.base.terminal import counted, say, warn
 from jaxhp.data.sampling.corpus import Corpus
 from jaxhp.data.sampling.cursors import Cursor
 from jaxhp.data.sampling.examples import FINGERPRINTED
-from jaxhp.engine.step.program import Program
 from jaxhp.engine.step.step import State
 from jaxhp.run.load.starting import load_weights
 from jaxhp.run.settings import resume
 from jaxhp.run.setup.job import Job
+from jaxhp.run.setup.program import Program
 from jaxhp.run.store.checkpoints import Checkpointer
 from jaxhp.run.store.manifest import DamagedError, Frozen, Manifest, SpikeRecord, unless_damaged
 from jaxhp.run.store.run_directory import RunDirectory
@@ -119,7 +119,7 @@ def other_build(manifest: Manifest, job: Job) -> str | None:
 
 def _fork(path: AnyPath, parent: Manifest, job: Job, program: Program, checkpointer: Checkpointer) -> Start:
     """Steps and the schedule start at zero. The optimizer goes on, as does each source that the parent had."""
-    state = _restore(path, replace(parent, inherited_updates=parent.updates), job, checkpointer)
+    state = _restore(path, replace(parent, step=0, inherited_updates=parent.updates), job, checkpointer)
     state = program.place(state._replace(optimizer=program.optimizer.forked(state.optimizer)))
     same_mix = (parent.data, parent.windows) == (job.corpus.fingerprint, len(job.corpus.train))
     cursors, samples = _cursors(parent, job.corpus), parent.samples if same_mix else 0

@@ -4,24 +4,26 @@ from jaxhp.base.config.flat import flag
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import counted, say, warn
 from jaxhp.data.find.inputs import and_more
-from jaxhp.engine.step.program import Program
 from jaxhp.engine.task import Task
 from jaxhp.run.settings import resume
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.setup.job import Job
+from jaxhp.run.setup.program import Program
 
 _NAMES_SHOWN = 8
 
 
 def announce(job: Job, program: Program) -> None:
     recipe, task = job.recipe, program.task
-    described = task.describe()
+    described = program.describe()
     rows = {"mesh": _mesh(job), "model": described["model"], "batch": _batch(recipe), "dtypes": _dtypes(recipe, task)}
     rows |= described | {"data": _data(job)}
     if program.frozen.declared:
         rows["trains"] = _trained(job, program)
     if recipe.config.optimizer.kind == "muon":
-        rows["muon"] = "for the blocks' matrices, with AdamW for the rest"
+        declared = program.partition.declared
+        matrices = sum(bool(one.matrix) for one in declared.values())
+        rows["muon"] = f"for {matrices} of the {len(declared)} parameter arrays that train, with AdamW for the rest"
     if job.source:
         rows["fork" if recipe.config.fork else "init"] = job.source.name
         if recipe.config.init and (job.source.adapter or job.source.settings.get("lora.rank")):
@@ -34,9 +36,8 @@ def announce(job: Job, program: Program) -> None:
         for key, change in resume.changes(job.stored, recipe.in_force()).items():
             say(f"{'changed':<8}{key}: {change:.1000}")
 
-    has_grown = (
-        job.source and recipe.gpt and recipe.gpt.vocab > job.source.settings.get("model.vocab", recipe.gpt.vocab)
-    )
+    vocab = recipe.model.text.vocab if recipe.model.text else 0
+    has_grown = job.source and vocab > job.source.settings.get("model.vocab", vocab)
     if has_grown and not {"tokens.embedding", "tokens.lora_rows"} & program.partition.declared.keys():
         warn("the embedding is frozen, so the added tokens do not learn: they stay at the mean of the others.")
     schedule = recipe.schedule
@@ -88,8 +89,8 @@ def _chosen_for_init(job: Job) -> str:
 
 def _batch(recipe: Recipe) -> str:
     layout = recipe.layout
-    if recipe.gpt:
-        size = f"{counted(layout.batch, 'sequence')} of {recipe.gpt.context}"
+    if recipe.model.text:
+        size = f"{counted(layout.batch, 'sequence')} of {recipe.context}"
     else:
         size = counted(layout.batch, "example")
     microbatches = counted(layout.accumulation, "microbatch", "microbatches")
@@ -117,6 +118,6 @@ def _data(job: Job) -> str:
     if job.corpus.conversations:
         parts[0] += f" that hold {counted(job.corpus.conversations, 'conversation')}"
     parts[0] += epochs
-    if job.recipe.architecture.separate_documents:
+    if job.recipe.config.data.separate_documents:
         parts.append("documents kept separate")
     return ", ".join(parts)

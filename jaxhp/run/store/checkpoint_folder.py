@@ -11,7 +11,8 @@ Guard = Callable[[], None]  # raises if this trainer may no longer write its run
 
 UNFINISHED = "_UNFINISHED"  # in a bucket, marks one that is being written or removed
 METADATA, COMMITTED = "_CHECKPOINT_METADATA", "commit_success.txt"  # Orbax's files
-_ITEMS = {"manifest", "params", "mu", "nu", "momentum", "optimizer"}  # AdamW's two, Muon's, and a user's optimizer's
+# After the weights come AdamW's two, Muon's, and a user's optimizer's.
+_ITEMS = {"manifest", "params", "average", "mu", "nu", "momentum", "optimizer"}
 INCIDENTAL = {METADATA, COMMITTED, ".DS_Store", "Thumbs.db"}  # the last two are file browsers'
 _IN_ITEM = re.compile(r"_.*|d|.*metadatas?|.*ocdbt.*")  # Orbax's names
 

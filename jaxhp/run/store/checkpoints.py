@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxhp.base.errors import InputError, RunError
@@ -16,9 +17,9 @@ from jaxhp.core.weights import Arrays
 from jaxhp.engine.layout.reshard import Read, Resharder, pieces, read_stored
 from jaxhp.engine.optimizers.own import OwnOptimizer
 from jaxhp.engine.optimizers.rates import is_injected, saved_names
-from jaxhp.engine.step.program import NO_CEILINGS, Program
+from jaxhp.engine.step.engine import NO_CEILINGS
 from jaxhp.engine.step.step import State
-from jaxhp.engine.task import Task
+from jaxhp.run.setup.program import Program
 from jaxhp.run.store.checkpoint_folder import Guard
 from jaxhp.run.store.constants import first_changed, sketch
 from jaxhp.run.store.forms import Form, PlainForm, StoredForm
@@ -76,6 +77,7 @@ class Checkpointer:
         `facts` are the manifest's fields that `state` does not hold.
         """
         trees = {"params": state.params, **self._program.optimizer.to_trees(state.optimizer)}
+        trees |= {"average": state.average} if state.average else {}
         manifest = Manifest(
             batches=int(state.step),
             updates=int(state.updates),
@@ -84,7 +86,7 @@ class Checkpointer:
             checksums=_checksums(path, trees, self._forms),
             types={name: _types(self._forms[name]) for name in trees},
             own=sorted(self._program.recipe.own),
-            constants={name: sketch(array) for name, array in self._program.task.constants.items()},
+            constants={name: sketch(array) for name, array in self._program.model.constants.items()},
             **facts,
         )
         return start_writing(path, manifest.to_json(), trees, self._forms, guard)
@@ -95,10 +97,12 @@ class Checkpointer:
         ours = _types(self._forms["optimizer"]) if "optimizer" in self._forms else {}
         names = saved_names(ours, (manifest.types or {}).get("optimizer", {})) if own else None
         apart = {"optimizer"} if names is not None else set()
+        if "average" not in self._forms.keys() & manifest.checksums:  # a run may begin or cease to keep one
+            apart.add("average")
         for name in self._forms | manifest.checksums:
             if name not in apart:
                 self._require_fit(path, manifest, name)
-        require_same_constants(self._program.task, path, manifest)
+        require_same_constants(self._program.model.constants, path, manifest)
         forms = {name: form for name, form in self._forms.items() if name not in apart}
         trees = {name: read_tree(path, name, form, manifest.checksums[name]) for name, form in forms.items()}
         if own and names is not None:
@@ -113,7 +117,10 @@ class Checkpointer:
         seed: Any = np.uint32(self._program.recipe.config.seed)
         optimizer = self._program.optimizer.from_trees(trees, updates)
         frozen = self._restore_frozen(path, manifest)
-        state = State(trees["params"], optimizer, scale, seed, step, updates, inherited, frozen, NO_CEILINGS)
+        params, counts = trees["params"], (step, updates, inherited)
+        average = trees.get("average") or (jax.tree.map(jnp.copy, params) if self._program.averaging else {})
+        inherited_steps: Any = np.int32(manifest.batches - manifest.step)
+        state = State(params, optimizer, scale, seed, *counts, frozen, NO_CEILINGS, inherited_steps, average)
         return self._program.place(state)
 
     def _restore_own(
@@ -155,7 +162,7 @@ class Checkpointer:
         """For each tree, by the name of its folder."""
         program, optimizer = self._program, self._program.optimizer
         stored = StoredForm(program.partition, program.resharder, program.mesh)
-        forms: dict[str, Form] = {"params": stored}
+        forms: dict[str, Form] = dict.fromkeys(["params", "average"] if program.averaging else ["params"], stored)
         for name, shardings in optimizer.to_trees(optimizer.shardings).items():
             if part := optimizer.partitions.get(name):
                 is_whole = part.stored == program.partition.stored
@@ -182,8 +189,8 @@ class Checkpointer:
             )
 
 
-def require_same_constants(task: Task, path: AnyPath, manifest: Manifest) -> None:
-    if constant := first_changed(task.constants, manifest.constants):
+def require_same_constants(constants: Arrays, path: AnyPath, manifest: Manifest) -> None:
+    if constant := first_changed(constants, manifest.constants):
         raise InputError(
             f"the model's constant {constant} is not the one that {path} was trained with. Constants are built "
             f"anew, not saved: build the model as that run did, with seed {manifest.settings['seed']}."

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NotRequired, TypedDict
 
 from jaxhp.base.config.flat import Flat
+from jaxhp.base.config.rules import ANY_MODEL
 from jaxhp.base.errors import InputError, RunError
 from jaxhp.base.files.paths import refuse_broken_link
 from jaxhp.base.files.remote import AnyPath
@@ -15,7 +16,6 @@ from jaxhp.data.sampling.cursors import Cursor
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest/metadata"  # its file, within a checkpoint
-_MODEL_PARTS = ("model", "attention", "mlp")
 
 
 class DamagedError(Exception):
@@ -107,17 +107,18 @@ class Manifest:
     changed_after: int = 0  # the last step after which a resume changed what a step computes
     device: str | None = None  # its kind, and the versions of JAX and of a GPU's libraries
     # Nor has format 2 these.
-    signature: str | None = None  # of an exact run: the bits of its test steps (`training.signature`)
+    signature: str | None = None  # of an exact run: the bits of its test steps (`setup.signature`)
     failure: Failure | None = None  # if the run had failed at this step
-    code: dict[str, str] = field(default_factory=dict)  # a fingerprint of each of the user's parts (`training.code`)
+    code: dict[str, str] = field(default_factory=dict)  # a fingerprint of each of the user's parts (`setup.code`)
     padding: int | None = None  # the tokens of its steps that were only that. None in a run that began by counting them
 
     def require_model_code(self, own: Collection[str], name: str) -> None:
         """Refuses weights that mean nothing without code of the user's that is not among `own`."""
-        if missing := [part for part in self.own if part in _MODEL_PARTS and part not in own]:
+        given = {*own, *(() if set(own).isdisjoint(ANY_MODEL) else ANY_MODEL)}
+        if missing := [part for part in self.own if part in (*ANY_MODEL, "attention", "mlp") and part not in given]:
             raise InputError(
                 f"{name} was trained with its own {' and '.join(missing)}, whose code jaxhp does not store. In Python, "
-                "call jaxhp.train as that run did, and use the `model` of its result."
+                "pass the run's `model` argument again, as in jaxhp.load(run, model=...)."
             )
 
     def to_json(self) -> dict[str, Any]:

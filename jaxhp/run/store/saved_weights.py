@@ -22,8 +22,14 @@ class SavedWeights:
       types: the shape and dtype of each. Format 1 records none, so it is given the `assumed` ones.
     """
 
-    def __init__(self, checkpoint: AnyPath, manifest: Manifest, assumed: Mapping[str, jax.ShapeDtypeStruct]) -> None:
-        self._trees = [(checkpoint, "params", manifest.checksums["params"])]
+    def __init__(
+        self,
+        checkpoint: AnyPath,
+        manifest: Manifest,
+        assumed: Mapping[str, jax.ShapeDtypeStruct],
+        trained: str = "params",
+    ) -> None:
+        self._trees = [(checkpoint, trained, manifest.checksums[trained])]
         self.types = _parsed(manifest.types["params"]) if manifest.types else dict(assumed)
         if manifest.frozen:
             folder = _frozen_folder(checkpoint)

@@ -1,7 +1,6 @@
 """From an audit to what is wrong, and the flags that mend it."""
 
 import math
-import shlex
 from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
@@ -17,10 +16,6 @@ MARGIN = 2  # a value within this factor of the dtype's largest is about to over
 class Advice:
     findings: list[str] = field(default_factory=list)
     flags: list[str] = field(default_factory=list)
-
-    @property
-    def command_line(self) -> str:
-        return shlex.join(self.flags)
 
 
 def advise(auditor: Auditor, recipe: Recipe, audit: Audit) -> Advice:
@@ -56,13 +51,15 @@ def _too_large(recipe: Recipe, audit: Audit, advice: Advice) -> list[str]:
         rules = (found.rule for name, found in audit.parameters.items() if name.startswith(prefix))
         return any(rule.startswith(("O1", "O2", "allow-half")) for rule in rules)
 
-    wide_stream = not all(half(f"{block}.{part}.") for block in audit.blocks for part in ("attn", "mlp"))
+    layers = {block: [f"{block}.{part}" for part in peaks if part != "output"] for block, peaks in audit.blocks.items()}
+    # The residual stream is float32 as soon as any layer writes to it in float32.
+    wide_stream = not all(its and all(half(f"{layer}.") for layer in its) for its in layers.values())
     patterns = []
     for block, peaks in audit.blocks.items():
         for part, peak in peaks.items():
-            # The residual stream is float32 as soon as any layer writes to it in float32.
-            pattern = f"{block}.{'mlp' if part == 'output' else part}"
-            if peak * MARGIN > limit and (not wide_stream if part == "output" else half(f"{pattern}.")):
+            pattern = [block, *layers[block]][-1] if part == "output" else f"{block}.{part}"
+            is_half = not wide_stream if part == "output" and layers[block] else half(f"{pattern}.")
+            if peak * MARGIN > limit and is_half:
                 advice.findings.append(f"{block}: {part} reaches {peak:.3g}; {recipe.compute} ends at {limit:.5g}.")
                 patterns.append(pattern)
                 wide_stream = True

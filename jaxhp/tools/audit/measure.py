@@ -13,10 +13,11 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 
-from jaxhp.data.sampling.source import Batch
+from jaxhp.core.batches import Batch
 from jaxhp.engine.step.step import State
 from jaxhp.run.settings.recipe import Recipe
-from jaxhp.run.setup.program import gpt_program
+from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
 
 LOWEST_POWER, HIGHEST_POWER = -16, 100  # the loss scales that are tried, as powers of two
 NEGLIGIBLE = 1e-6  # of the global norm: a key bias has a true gradient of zero, and so only noise to compare
@@ -39,26 +40,29 @@ class Audit:
     loss: float
     float32_loss: float
     parameters: dict[str, ParameterAudit]
-    blocks: dict[str, dict[str, float]]  # the largest activation in `attn`, in `mlp` and in the `output`, in float32
+    blocks: dict[str, dict[str, float]]  # the largest activation in each of its layers and in its `output`, in float32
 
 
 class Auditor:
     """Holds the float32 reference for one state and batch, to measure any precision against."""
 
-    def __init__(self, recipe: Recipe, mesh: Mesh, state: State, batch: Batch) -> None:
-        self.mesh, self.state, self.batch = mesh, state, batch
-        reference = gpt_program(replace(recipe, compute="float32", scale_mode="off"), mesh, record_peaks=True)
+    def __init__(self, recipe: Recipe, mesh: Mesh, own: OwnParts, state: State, batch: Batch) -> None:
+        self.mesh, self.own, self.state, self.batch = mesh, own, state, batch
+        reference = Program(replace(recipe, compute="float32", scale_mode="off"), mesh, own, audits=True)
         self.partition = reference.partition
         self.exact, (loss, _, statistics, *_) = reference.gradients(state._replace(scale=reference.first_scale), batch)
         self.loss, peaks = float(loss), jax.device_get(statistics.peaks)
+        order = sorted(peaks, key=lambda name: name == "output")
         self.blocks = {
-            f"blocks.{layer}": {name: float(peaks[name][layer]) for name in ("attn", "mlp", "output")}
-            for layer in range(recipe.architecture.layers)
+            f"blocks.{layer}": {
+                name: float(peaks[name][layer]) for name in order if peaks[name][layer] or name == "output"
+            }
+            for layer in range(self.partition.depth)
         }
 
     def measure(self, recipe: Recipe, scale: float | None = None) -> Audit:
         """At the loss scale `scale`, or else at the one that the recipe starts with."""
-        program = gpt_program(recipe, self.mesh, record_peaks=True)
+        program = Program(recipe, self.mesh, self.own, audits=True)
         scale = scale or float(program.first_scale.scale)
 
         @cache

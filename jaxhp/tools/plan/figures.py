@@ -36,12 +36,13 @@ class Searched(TypedDict, total=False):
 
 
 class Figures(Compiled, Searched):
-    """Bytes and FLOPs are for one device and one step. A figure that only the built-in GPT has is otherwise None."""
+    """Bytes and FLOPs are for one device and one step. One that needs a model's formulas is None without them."""
 
     target: str
     mesh: str
     devices: int
     parameters: int
+    padding_blocks: int  # of zeros, on all stages together, where they have no block for a slot
     trained_parameters: int
     checkpoint_bytes: int  # on all devices together; frozen weights are saved apart, once
     compute: str

@@ -9,13 +9,15 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
-from jaxhp.base.config.chips import HOST_GPUS, Chip
+from jaxhp.base.config.chips import HOST_GPUS, Chip, Target
 from jaxhp.base.errors import InputError, RunError, first_line
 from jaxhp.base.private import absent_cudnn
 from jaxhp.base.runtime.devices import make_mesh
-from jaxhp.layers.attention.kernels import Kernel, cudnn_call
+from jaxhp.layers.attention.kernels import Kernels, workspace_of
 from jaxhp.run.settings.recipe import Recipe
+from jaxhp.run.setup.model import Choose
 from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
 from jaxhp.tools.plan.figures import Compiled
 from jaxhp.tools.plan.hlo import Module
 
@@ -44,13 +46,14 @@ CUDNN_VERSION = 91200  # the oldest that JAX's CUDA 13 plugin installs
 RENAMES_CUDNN = jax.__version_info__ >= (0, 12)
 
 
-def compile_for_gpu(recipe: Recipe, chip: Chip, own: OwnParts, kernel: Kernel) -> tuple[Compiled, str]:
+def compile_for_gpu(recipe: Recipe, target: Target, own: OwnParts, choose: Choose) -> tuple[Compiled, str]:
     """Compiles the training step for the recipe's mesh of such chips. Returns one device's figures, and the HLO."""
+    chip = target.chip
     if chip.name not in PROCESSORS:
         raise InputError(f"--compile knows the GPUs {', '.join(PROCESSORS)}, and not {chip.name}. Change --target.")
     mesh = make_mesh(recipe.layout.mesh, _absent_devices(chip, recipe.layout.mesh.devices))
-    with tracing_for(chip, kernel):
-        program = own.program(recipe, mesh, kernel)
+    program = Program(recipe, mesh, own, choose)
+    with tracing_for(chip, program.kernels):
         lowered = program.step.lower(program.abstract_state(), program.abstract_batch())
     try:
         compiled = lowered.compile({"xla_gpu_mock_custom_calls": True} if RENAMES_CUDNN else None)
@@ -58,7 +61,7 @@ def compile_for_gpu(recipe: Recipe, chip: Chip, own: OwnParts, kernel: Kernel) -
         raise RunError(f"the GPU compiler failed: {first_line(error)}") from None
     peak, text = compiled.memory_analysis().peak_memory_in_bytes, compiled.as_text()
     module = Module(text)
-    workspace = cudnn_call(recipe.architecture, recipe.layout).workspace if kernel.name == "cudnn" else 0
+    workspace = workspace_of(program.kernels, recipe.layout)
     backward_calls = sum(
         launched.launches for launched in module.kernels() if launched.kind == "attention" and launched.is_backward
     )
@@ -124,9 +127,13 @@ def _description(chip: Chip) -> str:
         }}"""
 
 
-def tracing_for(chip: Chip, kernel: Kernel) -> AbstractContextManager[None]:
-    """Lets a step with this attention kernel be traced and lowered, though the chip is absent."""
-    return pretending_to_have(PROCESSORS[chip.name]) if kernel.name == "cudnn" else nullcontext()
+def tracing_for(chip: Chip, kernels: Kernels) -> AbstractContextManager[None]:
+    """Lets a step with these attention kernels be traced and lowered, though the chip is absent."""
+    return (
+        pretending_to_have(PROCESSORS[chip.name])
+        if any(kernel.name == "cudnn" for kernel in kernels.values())
+        else nullcontext()
+    )
 
 
 def pretending_to_have(gpu: Processor) -> AbstractContextManager[None]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import optax
 from jax.extend import core
-from jax.sharding import AbstractMesh
 
 from jaxhp.base.config.chips import Chip, Target, parse_target
 from jaxhp.base.config.flat import Flat, given
@@ -13,31 +12,30 @@ from jaxhp.base.config.layout import AXES, parse_mesh
 from jaxhp.base.config.settings import Config
 from jaxhp.base.config.yaml_file import as_config
 from jaxhp.base.errors import InputError
-from jaxhp.base.runtime.devices import AXIS_TYPES
 from jaxhp.base.runtime.host import settings_restored
 from jaxhp.base.terminal import warn
 from jaxhp.core.build import Build
 from jaxhp.data.sampling.examples import Indexed
 from jaxhp.engine.per_example.loss import Loss
 from jaxhp.engine.pipeline.schedule import PipelineSchedule
-from jaxhp.engine.step.program import Program
+from jaxhp.engine.step.memory import state_memory, traced_memory
 from jaxhp.engine.step.traced import trace_step
-from jaxhp.layers.attention.kernels import Kernel, cudnn_call, kernel_on
+from jaxhp.layers.attention.kernels import Kernels, kernel_on, workspace_of
 from jaxhp.models.custom import CustomGPT
-from jaxhp.models.memory import DeviceSizes, estimate_memory
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.settings.recipes import merge_without_data
-from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.fitting import placed_model
+from jaxhp.run.setup.hardware import recipe_for
+from jaxhp.run.setup.model import Choose
+from jaxhp.run.setup.own import BUILT_IN, OwnParts
+from jaxhp.run.setup.program import Program, abstract_program
 from jaxhp.run.store.checkpoints import Checkpointer
 from jaxhp.tools.plan.counts import count_step
 from jaxhp.tools.plan.figures import Compiled, Figures
 from jaxhp.tools.plan.gpu import compile_for_gpu, tracing_for
-from jaxhp.tools.plan.memory import state_memory, traced_memory
 from jaxhp.tools.plan.report import print_plan
 from jaxhp.tools.plan.timing import estimate_seconds
 from jaxhp.tools.plan.tpu import compile_for_tpu
-
-BUILT_IN = OwnParts()
 
 
 @settings_restored()
@@ -95,12 +93,7 @@ def recipe_on(target: Target, settings: Flat, own: OwnParts = BUILT_IN) -> Recip
     mesh = parse_mesh(merged.config.mesh).filled(target.devices or 1)
     if target.devices and mesh.devices > target.devices:
         raise InputError(f"mesh {mesh} needs {mesh.devices} devices, but the target has {target.devices}.")
-    return merged.recipe(mesh, target.chip, vocab)
-
-
-def abstract_program(recipe: Recipe, kernel: str = "blockwise", own: OwnParts = BUILT_IN) -> Program:
-    mesh = AbstractMesh(tuple(recipe.layout.mesh.sizes.values()), AXES, AXIS_TYPES)
-    return own.program(recipe, mesh, Kernel(kernel))
+    return recipe_for(merged, own, mesh, target.chip, vocab)
 
 
 def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
@@ -108,19 +101,22 @@ def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
     if recipe.compute != "float32" and not chip.runs(recipe.compute):
         warn(f"{chip.name} has no fast {recipe.compute}, which the time ignores. Change --precision.compute.")
     # A fused kernel hides its products, so attention is counted in blockwise form.
-    program, layout, kernel = abstract_program(recipe, own=own), recipe.layout, _kernel(recipe, chip)
-    step = trace_step(program)
-    counts, memory = count_step(step), _memory(program, step, chip, own)
+    program, layout, costs = abstract_program(recipe, own), recipe.layout, recipe.costs
+    step, kernels = trace_step(program), {shape: _chooser(recipe, chip)(shape) for shape in program.kernels}
+    counts = count_step(step)
     by_collective = {axis: counts.by_axis(axis) for axis in AXES}
 
-    tokens = layout.batch * recipe.gpt.context if recipe.gpt else None
+    tokens = layout.batch * recipe.context if recipe.model.text else None
     model_flops = seconds = token_rate = utilisation = None
-    if tokens and _formulas_apply(recipe):
-        arch, held = recipe.architecture, DeviceSizes.of(program.task.partition)
-        model_flops = recipe.token_flops * tokens // layout.mesh.devices
-        seconds = estimate_seconds(counts, arch, layout, held, chip, recipe.compute)
+    if tokens and costs:
+        there = placed_model(recipe, program.model, kernels)
+        memory = _with_state(program, costs.memory(there))
+        model_flops = costs.token_flops(bool(recipe.config.lora.rank)) * tokens // layout.mesh.devices
+        seconds = estimate_seconds(counts, costs, there, chip, recipe.compute)
         token_rate = tokens / seconds
         utilisation = model_flops / seconds / chip.flops if chip.runs(recipe.compute) else None
+    else:
+        memory = _with_state(program, _traced_memory(program, step, kernels, chip, own))
     follows_data = recipe.config.epochs or (recipe.config.init and "steps" not in recipe.config.model_fields_set)
     steps = None if follows_data else recipe.config.steps
     return {
@@ -128,11 +124,12 @@ def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
         "mesh": str(layout.mesh),
         "devices": layout.mesh.devices,
         "parameters": program.task.partition.parameters,
+        "padding_blocks": int((program.task.partition.layers < 0).sum()),
         "trained_parameters": program.partition.parameters,
         "checkpoint_bytes": Checkpointer(program).size,
         "compute": recipe.compute,
-        "attention": kernel.name if kernel else None,
-        "why_not_fused": kernel.why if kernel and kernel.why else None,
+        "attention": " and ".join(sorted({kernel.name for kernel in kernels.values()})) or None,
+        "why_not_fused": next((kernel.why for kernel in kernels.values() if kernel.why), None),
         "batch": {"size": layout.batch, "micro": layout.micro, "accumulation": layout.accumulation},
         "memory_bytes": memory,
         "capacity_bytes": chip.memory,
@@ -153,38 +150,26 @@ def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
 
 def compile_step(recipe: Recipe, target: Target, own: OwnParts = BUILT_IN) -> tuple[Compiled, str | None]:
     """Runs the target's compiler. Returns one device's figures, and the optimised program if there is one."""
-    kernel = _kernel(recipe, target.chip) or Kernel("blockwise")  # which a user's own attention never calls
-    if target.chip.platform == "gpu":
-        return compile_for_gpu(recipe, target.chip, own, kernel)
-    return compile_for_tpu(recipe, target, own, kernel)
+    compile_for = compile_for_gpu if target.chip.platform == "gpu" else compile_for_tpu
+    return compile_for(recipe, target, own, _chooser(recipe, target.chip))
 
 
-def _formulas_apply(recipe: Recipe) -> bool:
-    """Whether the forward and backward passes are the built-in GPT's, with no code of the user's in them."""
-    return recipe.own <= {"data", "optimizer"}
+def _chooser(recipe: Recipe, chip: Chip) -> Choose:
+    return lambda shape: kernel_on(chip, shape, recipe.layout, recipe.compute)
 
 
-def _kernel(recipe: Recipe, chip: Chip) -> Kernel | None:
-    """That of the GPT's attention, if the model uses it."""
-    if recipe.gpt is None or "attention" in recipe.own:
-        return None
-    return kernel_on(chip, recipe.gpt, recipe.layout, recipe.compute)
+def _traced_memory(
+    program: Program, step: core.ClosedJaxpr, kernels: Kernels, chip: Chip, own: OwnParts
+) -> dict[str, int]:
+    """`program` and its traced `step` have blockwise attention. A fused kernel keeps less for its backward pass."""
+    if any(kernel.name != "blockwise" for kernel in kernels.values()):
+        with tracing_for(chip, kernels):
+            step = trace_step(abstract_program(program.recipe, own, kernels.__getitem__))
+    workspace = workspace_of(kernels, program.layout)
+    return traced_memory(program, step, program.recipe.compute) | ({"workspace": workspace} if workspace else {})
 
 
-def _memory(program: Program, step: core.ClosedJaxpr, chip: Chip, own: OwnParts) -> dict[str, int]:
-    """`program` and its traced `step` have blockwise attention."""
-    recipe, kernel = program.recipe, _kernel(program.recipe, chip)
-    if kernel and _formulas_apply(recipe):
-        arch, held = recipe.architecture, DeviceSizes.of(program.task.partition)
-        kinds = estimate_memory(arch, recipe.layout, held, recipe.compute, chip.platform, kernel.name)
-        del kinds["total"]
-    else:
-        if kernel and kernel.name != "blockwise":  # a fused kernel keeps less for its backward pass
-            with tracing_for(chip, kernel):
-                step = trace_step(abstract_program(recipe, kernel.name, own))
-        kinds = traced_memory(program, step)
-        if kernel and kernel.name == "cudnn":
-            kinds["workspace"] = cudnn_call(recipe.architecture, recipe.layout).workspace
+def _with_state(program: Program, estimated: dict[str, int]) -> dict[str, int]:
     state = state_memory(program)
-    kinds = state | {kind: size for kind, size in kinds.items() if kind not in state}
+    kinds = state | {kind: size for kind, size in estimated.items() if kind not in (*state, "total")}
     return kinds | {"total": sum(kinds.values())}

@@ -83,6 +83,8 @@ def _print_estimates(found: Figures) -> None:
     for_model = f"{found['model_flops']:.3g} for the model, " if found["model_flops"] else ""
     answer(f"FLOPs: {for_model}{found['executed_flops']:.3g} executed")
     answer(f"Pipeline idle: {found['idle_share']:.1%}")
+    if padding := found["padding_blocks"]:
+        answer(f"The figures include {counted(padding, 'block')} of zeros, which make all stages' programs alike.")
 
 
 def _print_speed(found: Figures) -> None:

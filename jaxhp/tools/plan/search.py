@@ -4,24 +4,25 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from jaxhp.base.arithmetic import divisors
 from jaxhp.base.config.chips import Chip
 from jaxhp.base.config.flat import RULES, Flat
-from jaxhp.base.config.layout import Layout, MeshShape, divisors, parse_mesh, resolve_layout
+from jaxhp.base.config.layout import Layout, MeshShape, parse_mesh, resolve_layout
 from jaxhp.base.config.settings import BatchSettings, ParallelSettings
 from jaxhp.base.errors import InputError
+from jaxhp.core.outline import Costs, DeviceSizes
 from jaxhp.engine.layout.partition import Partition
+from jaxhp.engine.layout.sizes import device_sizes, placed
 from jaxhp.layers.attention.kernels import kernel_on
-from jaxhp.layers.lora import declare
-from jaxhp.models.architecture import Architecture
-from jaxhp.models.memory import DeviceSizes, estimate_memory
 from jaxhp.run.settings.recipe import Recipe
-from jaxhp.run.setup.microbatch import ALLOWED, MOST_TOKENS
+from jaxhp.run.setup.fitting import ALLOWED, MOST_TOKENS
+from jaxhp.run.setup.model import BuiltModel
+from jaxhp.run.setup.own import BUILT_IN
 from jaxhp.tools.plan.figures import SearchRow
 from jaxhp.tools.plan.timing import approximate_counts, estimate_seconds
 
 TIE = 0.02  # times this close are as good as equal: the simpler layout wins
 ABOUT_AS_FAST = 1.1  # times the step's time, on fewer devices
-LEAST_POSITIONS = 2048  # of a sequence on one device; the context axis is not searched for shorter runs of them
 LAYOUT_KEYS = tuple(key for key, rules in RULES.items() if rules.get("planned"))
 
 
@@ -66,19 +67,19 @@ def layout_settings(layout: Layout) -> Flat:
 
 def search(recipe: Recipe, chip: Chip, devices: int, pinned: Flat) -> list[Candidate]:
     """The best layout of each kind, best first. `pinned` holds the layout settings that may not vary."""
-    arch, batch, compute, exact = recipe.architecture, recipe.layout.batch, recipe.compute, recipe.layout.exact
-    declared, found = declare(recipe), []
+    batch, compute, costs = recipe.layout.batch, recipe.compute, recipe.costs
+    assert costs, "the command takes no code of the user's"
+    model, found = BuiltModel(recipe, BUILT_IN), []
+    (shape,) = set(model.attention().values())
     sizes: dict[tuple[MeshShape, int, bool, int], DeviceSizes] = {}
-    for layout in _layouts(arch, batch, chip.platform, devices, pinned, exact):
+    for layout in _layouts(recipe, _meshes(devices, costs, pinned.get("mesh")), pinned):
         layout = replace(layout, attention=recipe.layout.attention)
-        kernel = kernel_on(chip, arch, layout, compute).name
         key = (layout.mesh, layout.interleave, layout.zero > 1, layout.unroll)
         if key not in sizes:
-            sizes[key] = DeviceSizes.of(Partition(declared, layout))
-        held = sizes[key]
-        counts = approximate_counts(arch, layout, held, compute)
-        seconds = estimate_seconds(counts, arch, layout, held, chip, compute)
-        memory = estimate_memory(arch, layout, held, compute, chip.platform, kernel)["total"]
+            sizes[key] = device_sizes(Partition(model.declared, layout))
+        there = placed(sizes[key], layout, compute, chip.platform, kernel_on(chip, shape, layout, compute).name)
+        seconds = estimate_seconds(approximate_counts(costs, there), costs, there, chip, compute)
+        memory = costs.memory(there)["total"]
         found.append(Candidate(layout, memory, seconds))
     if not found:
         raise InputError(f"no layout of {devices} devices divides this model and a batch of {batch}. Change one.")
@@ -107,31 +108,28 @@ def on_fewer_devices(best: Candidate, search_on: Callable[[int], list[Candidate]
     return found
 
 
-def _meshes(devices: int, arch: Architecture, pinned: str | None) -> Iterator[MeshShape]:
+def _meshes(devices: int, costs: Costs, pinned: str | None) -> Iterator[MeshShape]:
     if pinned:
         mesh = parse_mesh(pinned).filled(devices)
         if mesh.devices != devices:
             raise InputError(f"mesh {mesh} has {mesh.devices} devices, but --devices is {devices}. Leave one out.")
         yield mesh
         return
-    pipes = [size for size in divisors(devices) if size <= arch.layers]
-    contexts = [size for size in divisors(arch.heads) if size == 1 or arch.context >= size * LEAST_POSITIONS]
-    inner_axes = itertools.product(divisors(arch.kv_heads), pipes, divisors(arch.experts or 1), contexts)
+    inner_axes = itertools.product(*map(costs.axis_sizes().__getitem__, ("tensor", "pipe", "expert", "context")))
     for tensor, pipe, expert, context in inner_axes:
         rest, left_over = divmod(devices, tensor * pipe * expert * context)
         if not left_over:
             yield from (MeshShape(rest // fsdp, fsdp, expert, pipe, tensor, context) for fsdp in divisors(rest))
 
 
-def _layouts(
-    arch: Architecture, batch: int, platform: str, devices: int, pinned: Flat, exact: bool
-) -> Iterator[Layout]:
-    for mesh in _meshes(devices, arch, pinned.get("mesh")):
+def _layouts(recipe: Recipe, meshes: Iterator[MeshShape], pinned: Flat) -> Iterator[Layout]:
+    batch, context = recipe.layout.batch, recipe.context
+    for mesh in meshes:
         options: dict[str, list] = {
             "recompute": ["none", "selective", "full"],
             "zero": [1, 2, 3] if mesh.fsdp > 1 else [3],
             # It moves the same bytes and holds fewer, so it is on wherever it can be.
-            "sequence": [mesh.tensor > 1 and arch.context % (mesh.tensor * mesh.context) == 0],
+            "sequence": [mesh.tensor > 1 and context % (mesh.tensor * mesh.context) == 0],
             "interleave": [1, 2, 4] if mesh.pipe > 1 else [1],
             "unroll": [None],  # it is never searched, but may be pinned
         }
@@ -143,12 +141,12 @@ def _layouts(
         split = {name: pinned.get(f"batch.{name}") for name in ("local", "accumulation")}
         micros = [pinned["batch.micro"]] if "batch.micro" in pinned else divisors(max(batch // mesh.replicas, 1))
         if "batch.micro" not in pinned and not split["accumulation"]:
-            micros = [micro for micro in micros if micro * arch.context <= MOST_TOKENS * mesh.context] or [1]
+            micros = [micro for micro in micros if micro * context <= MOST_TOKENS * mesh.context] or [1]
         for micro, *chosen in itertools.product(micros, *options.values()):
             parallel = ParallelSettings(**dict(zip(options, chosen, strict=True)))
             try:
-                yield resolve_layout(
-                    mesh, BatchSettings(size=batch, micro=micro, **split), parallel, arch, platform, exact
-                )
+                recipe.model.require_fit(mesh, parallel)
+                settings = BatchSettings(size=batch, micro=micro, **split)
+                yield resolve_layout(mesh, settings, parallel, context, recipe.platform, recipe.layout.exact)
             except InputError:
                 continue

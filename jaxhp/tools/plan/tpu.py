@@ -11,14 +11,15 @@ from jax.experimental import topologies
 from jaxhp.base.config.chips import Target
 from jaxhp.base.errors import InputError, RunError, first_line
 from jaxhp.base.runtime.devices import make_mesh
-from jaxhp.layers.attention.kernels import Kernel
 from jaxhp.run.settings.recipe import Recipe
+from jaxhp.run.setup.model import Choose
 from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
 from jaxhp.tools.plan.figures import Compiled
 
 
 @mock.patch.dict(os.environ)  # puts back the caller's environment
-def compile_for_tpu(recipe: Recipe, target: Target, own: OwnParts, kernel: Kernel) -> tuple[Compiled, str | None]:
+def compile_for_tpu(recipe: Recipe, target: Target, own: OwnParts, choose: Choose) -> tuple[Compiled, str | None]:
     """The compiler's peak memory on one device and the program's text, or why the step does not fit."""
     if not target.topology or target.devices != recipe.layout.mesh.devices:
         raise InputError(
@@ -34,7 +35,7 @@ def compile_for_tpu(recipe: Recipe, target: Target, own: OwnParts, kernel: Kerne
         devices = topologies.get_topology_desc(f"{target.chip.name}:{target.topology}", platform="tpu").devices
     except (RuntimeError, ValueError) as error:
         raise InputError(f"the TPU compiler does not know that target ({first_line(error)}).") from None
-    program = own.program(recipe, make_mesh(recipe.layout.mesh, devices), kernel)
+    program = Program(recipe, make_mesh(recipe.layout.mesh, devices), own, choose)
     try:
         compiled = program.step.lower(program.abstract_state(), program.abstract_batch()).compile()
     except jax.errors.JaxRuntimeError as error:

@@ -9,18 +9,19 @@ import jax
 
 from jaxhp.base.config.flat import Flat, build
 from jaxhp.base.config.layout import MeshShape, parse_mesh
+from jaxhp.base.config.rules import ANY_MODEL
 from jaxhp.base.errors import InputError, RunError
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.devices import find_devices
 from jaxhp.base.terminal import progress
 from jaxhp.data.sampling.read_ahead import read_ahead
-from jaxhp.engine.step.program import Program
 from jaxhp.run.load.model_source import ModelSource, find_model
 from jaxhp.run.loop.metrics import Pace, metrics_line
 from jaxhp.run.settings.elastic import largest_mesh
 from jaxhp.run.settings.exact import other_bits
 from jaxhp.run.setup.job import Job, set_up
 from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
 from jaxhp.run.setup.signature import signature
 from jaxhp.run.setup.start import Start, find_start, other_build
 from jaxhp.run.setup.tuning import prepared
@@ -105,8 +106,8 @@ def _first_weights(origin: str, job: Job) -> ModelSource:
         raise InputError(
             f"the run began from {origin}, which cannot be read now. Replay steps after one of its own checkpoints."
         ) from None
-    is_tuning = job.recipe.config.init and job.recipe.gpt
-    return prepared(source, job.recipe, job.tokenizer, job.corpus, job.mesh)[0] if is_tuning else source
+    is_tuning = job.recipe.config.init and job.recipe.own.isdisjoint(ANY_MODEL)
+    return prepared(source, job.recipe, job.own, job.tokenizer, job.corpus, job.mesh)[0] if is_tuning else source
 
 
 class Recomputer:
@@ -160,7 +161,7 @@ class Recomputer:
             given = {"platform": platform} | self._given | {"out": str(self._directory.path)}
             given["mesh"] = given.get("mesh") or str(self._mesh_here(given, settings))
             job = set_up(given, self._own, settings)
-            program = self._own.program(job.recipe, job.mesh)
+            program = Program(job.recipe, job.mesh, self._own)
             self._last = settings, job, program, Checkpointer(program)
         return self._last[1:]
 

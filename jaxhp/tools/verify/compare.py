@@ -9,19 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxhp.base.arithmetic import divisors
 from jaxhp.base.config.layout import Layout
 from jaxhp.base.runtime.devices import make_mesh
+from jaxhp.core.batches import Batch, Tokens
 from jaxhp.core.weights import Arrays
-from jaxhp.data.sampling.source import Batch
-from jaxhp.data.sampling.windows import Tokens
-from jaxhp.engine.step.program import Program
 from jaxhp.engine.step.step import State
-from jaxhp.models.architecture import Architecture, divisors
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
 
 STEPS = 3
-DROPOUT = 0.1  # where the model has none
 LOSS_TOLERANCE, LEAF_TOLERANCE, GLOBAL_TOLERANCE = 1e-5, 1e-4, 1e-7
 MUON_TOLERANCE = 1e-3  # its iteration magnifies rounding up to a hundred times
 # What this machine is asked to do at most: bytes of all devices' weights together, and FLOPs a step.
@@ -42,13 +40,12 @@ class Difference:
 
 
 def narrowed(recipe: Recipe) -> Recipe:
-    """The built-in GPT gets dropout and, if it is too big, smaller sizes."""
-    config = recipe.config.model_copy(deep=True)
-    gpt = _narrowed_gpt(recipe) if recipe.gpt else None
-    if gpt and gpt.layers < recipe.architecture.layers:  # these may name blocks that are gone
+    """With the model as it asks to be verified on this machine."""
+    config, model = recipe.config.model_copy(deep=True), recipe.model.narrowed(recipe.layout, *BUDGETS[recipe.platform])
+    if model.sizes().get("layers") != recipe.model.sizes().get("layers"):  # these may name blocks that are gone
         config.freeze = [pattern for pattern in config.freeze if not re.match(r"blocks\.[\d[]", pattern)]
         config.optimizer.no_decay = config.precision.keep_fp32 = config.precision.allow_half = []
-    return replace(recipe, config=config, gpt=gpt)
+    return replace(recipe, config=config, model=model)
 
 
 def in_float32(recipe: Recipe) -> Recipe:
@@ -57,44 +54,19 @@ def in_float32(recipe: Recipe) -> Recipe:
     return replace(recipe, config=config, compute="float32", scale_mode="off")
 
 
-def _narrowed_gpt(recipe: Recipe) -> Architecture:
-    """One that fits this machine, and splits over the mesh as the recipe's does."""
-    arch, mesh = recipe.architecture, recipe.layout.mesh
-    arch = replace(arch, dropout=arch.dropout or DROPOUT, attention_dropout=arch.attention_dropout or DROPOUT)
-    weights = 4 * (arch.layers * arch.layer_flops()[0] / 2 * max(arch.experts, 1) + arch.vocab * arch.width)
-    memory, flops = BUDGETS[recipe.platform]
-    if (
-        weights * (mesh.replicas * mesh.context + 4) > memory
-        or arch.token_flops() * recipe.layout.batch * arch.context > flops
-    ):
-        group, chunks = min(arch.heads // arch.kv_heads, 2), mesh.pipe * recipe.layout.interleave
-        kv_heads = mesh.tensor * (2 if mesh.tensor == 1 else 1)
-        group = math.lcm(kv_heads * group, mesh.tensor * mesh.context) // kv_heads
-        width = math.lcm(4 * kv_heads * group, mesh.fsdp, 32)
-        unroll = recipe.layout.unroll
-        depth = 2 if arch.layers <= unroll * chunks else unroll + 1  # a scanned chunk stays scanned
-        context, head_width = math.lcm(16, mesh.tensor * mesh.context), width // (kv_heads * group)
-        arch = replace(
-            arch,
-            layers=min(arch.layers, chunks * depth + arch.layers % chunks),
-            width=width,
-            heads=kv_heads * group,
-            kv_heads=kv_heads,
-            head_width=head_width,
-            score_width=head_width if arch.score_width == arch.head_width else 2 * head_width,
-            sliding_window=arch.sliding_window and min(arch.sliding_window, context // 2),
-            mlp_width=2 * width,
-            context=context,
-            max_context=context,
-            vocab=min(arch.vocab, 257),
-        )
-    return arch
+def one_device_for(layout: Layout, own: OwnParts) -> Layout:
+    """A `Model` sees whole microbatches, so it gets other ones there. That shows if one example affects another."""
+    alone = layout.on_one_device()
+    if own.loss or alone.micro != layout.micro or layout.batch == 1:
+        return alone
+    micro = 1 if layout.micro > 1 else divisors(layout.batch)[1]
+    return replace(alone, micro=micro, accumulation=layout.batch // micro)
 
 
 def compare(recipe: Recipe, devices: list[jax.Device], own: OwnParts) -> Iterator[Difference]:
     """Both sides begin each step from one device's state, and update with its gradient: Adam would magnify rounding."""
-    alone = replace(recipe, layout=recipe.layout.on_one_device())
-    ours, one = (own.program(each, make_mesh(each.layout.mesh, devices)) for each in (recipe, alone))
+    alone = replace(recipe, layout=one_device_for(recipe.layout, own))
+    ours, one = (Program(each, make_mesh(each.layout.mesh, devices), own) for each in (recipe, alone))
 
     def logical(program: Program, stored: Arrays) -> dict[str, np.ndarray]:
         return program.partition.unstack(jax.device_get(stored))
@@ -109,7 +81,8 @@ def compare(recipe: Recipe, devices: list[jax.Device], own: OwnParts) -> Iterato
             trees[name] = ours.optimizer.partitions[name].stack(part.unstack(trees[name]))
         frozen = ours.frozen.stack(one.frozen.unstack(state.frozen))
         optimizer = ours.optimizer.from_trees(trees, state.updates)
-        return state._replace(params=moved(state.params), frozen=frozen, optimizer=optimizer)
+        average = state.average and moved(state.average)
+        return state._replace(params=moved(state.params), frozen=frozen, optimizer=optimizer, average=average)
 
     tolerance = MUON_TOLERANCE if recipe.config.optimizer.kind == "muon" else LEAF_TOLERANCE  # of an update
     state = jax.device_get(one.first_state())
@@ -147,7 +120,7 @@ def compare_bits(recipe: Recipe, other: Layout, devices: list[jax.Device], own: 
     """Each side trains on its own. An `error` is the number of values that differ."""
 
     def trained(layout: Layout) -> Iterator[dict[str, np.ndarray]]:
-        program = own.program(replace(recipe, layout=layout), make_mesh(layout.mesh, devices))
+        program = Program(replace(recipe, layout=layout), make_mesh(layout.mesh, devices), own)
         state = program.first_state()
         for batch in _batches(recipe, own):
             state, report = program.step(state, batch)
@@ -162,17 +135,17 @@ def compare_bits(recipe: Recipe, other: Layout, devices: list[jax.Device], own: 
 
 
 def _batches(recipe: Recipe, own: OwnParts) -> Iterator[Batch]:
-    """A user's model gets the run's first batches. The GPT gets random tokens, of which uneven numbers count."""
-    size, seed, arch = recipe.layout.batch, recipe.config.seed, recipe.gpt
-    if arch is None:
+    """A language model gets random tokens, of which uneven numbers count. Any other gets the run's first batches."""
+    size, seed, text = recipe.layout.batch, recipe.config.seed, recipe.model.text
+    if text is None:
         corpus = own.corpus(recipe)
         yield from (corpus.batch(seed, step * size + np.arange(size)) for step in range(STEPS))
         return
     rng = np.random.default_rng(seed)
     for _ in range(STEPS):
-        ids = rng.integers(arch.vocab, size=(size, arch.context + 1), dtype=np.int32)
-        places, lengths = np.arange(arch.context)[None], 1 + rng.integers(arch.context, size=(size, 1))
-        positions = (places % (1 + lengths // 2)).astype(np.int32) if arch.separate_documents else None
+        ids = rng.integers(text.vocab, size=(size, text.context + 1), dtype=np.int32)
+        places, lengths = np.arange(text.context)[None], 1 + rng.integers(text.context, size=(size, 1))
+        positions = (places % (1 + lengths // 2)).astype(np.int32) if text.separate_documents else None
         yield Tokens(ids, (places < lengths).astype(np.float32), positions)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -19,7 +19,7 @@ from jaxhp.data.sampling.examples import Indexed
 from jaxhp.models.custom import CustomGPT
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.settings.recipes import merge_without_data
-from jaxhp.run.setup.hardware import require_memory
+from jaxhp.run.setup.hardware import recipe_for, require_memory
 from jaxhp.run.setup.own import OwnParts
 
 if TYPE_CHECKING:  # these load Flax, which a refusal of bad input should not wait for
@@ -38,7 +38,7 @@ class Verification:
       ok: whether every difference from one device is within promise 1.
       worst: the largest difference for its tolerance, with its `step`, `kind`, `name`, `error` and `allowed`.
       mesh: the mesh that was checked.
-      narrowed: the sizes of the built-in GPT that were reduced to fit this machine.
+      narrowed: the sizes of a built-in model that were reduced to fit this machine.
     """
 
     ok: bool
@@ -68,7 +68,7 @@ def verify(
 
     Args:
       config, model, loss, data, validation, optimizer, callbacks: as for `train`. A model of your own is run at its
-        full size on the first batches of `data`. The callbacks are not called.
+        full size: on random tokens if it takes tokens, or else on the first batches of `data`. No callback is called.
 
     Returns:
       The verdict and the worst difference.
@@ -86,17 +86,15 @@ def verify_settings(settings: Flat, own: OwnParts) -> Verification:
     merged, vocab = merge_without_data(settings, own.names)
     mesh = parse_mesh(merged.config.mesh)
     devices = find_devices(merged.config.platform, mesh)
-    recipe = merged.recipe(mesh.filled(len(devices)), devices[0], vocab)
+    recipe = recipe_for(merged, own, mesh.filled(len(devices)), devices[0], vocab)
     from jaxhp.tools.verify.compare import STEPS, compare, in_float32, narrowed
 
     small = narrowed(recipe)
     tested = in_float32(small)
-    layout, smaller, dropout = tested.layout, {}, ""
-    if recipe.gpt:
-        _require_memory(tested, devices[0])
-        sizes = {key: value for key, value in asdict(tested.architecture).items() if not key.endswith("dropout")}
-        smaller = {key: value for key, value in sizes.items() if value != getattr(recipe.gpt, key)}
-        dropout = f" with dropout {tested.architecture.dropout:g}"
+    layout, sizes, before = tested.layout, tested.model.sizes(), recipe.model.sizes()
+    _require_memory(tested, own, devices[0])
+    smaller = {key: value for key, value in sizes.items() if value != before[key] and not key.endswith("dropout")}
+    dropout = f" with dropout {sizes['dropout']:g}" if "dropout" in sizes else ""
     if smaller:
         listed = ", ".join(f"{key} {value}" for key, value in smaller.items())
         answer(f"The model is too big for this machine, so it is narrowed to {listed}. The layout is kept.")
@@ -136,11 +134,11 @@ def _first_changed_bit(recipe: Recipe, devices: list[jax.Device], own: OwnParts)
     return changed
 
 
-def _require_memory(tested: Recipe, device: jax.Device) -> None:
+def _require_memory(tested: Recipe, own: OwnParts, device: jax.Device) -> None:
     layout = tested.layout
     try:
         for each in (layout, layout.on_one_device()):
-            require_memory(replace(tested, layout=each), device)
+            require_memory(replace(tested, layout=each), device, own)
     except InputError:
         raise InputError(
             f"a batch of {layout.batch:,} sequences on {layout.mesh} cannot be compared in this machine's memory, even "

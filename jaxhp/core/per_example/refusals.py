@@ -5,17 +5,15 @@ from collections.abc import Callable
 import jax
 from flax import errors, nnx
 from jax import Array
-from jax.interpreters import partial_eval
 
 from jaxhp.base.errors import InputError, first_line
+from jaxhp.core.batches import Example
 from jaxhp.core.parameters import by_name, parameters
 from jaxhp.core.per_example.expressions import numbered
 from jaxhp.core.per_example.template import Template
 from jaxhp.core.weights import Arrays
-from jaxhp.data.sampling.examples import Example
-from jaxhp.engine.per_example.loss import Loss, means_of
 
-_WHY_STATELESS = (
+WHY_STATELESS = (
     "What it would hold then depends on which examples share a device, so the layout would change the run. "
     "Use a norm with no running statistics, such as GroupNorm or LayerNorm, or freeze them with "
     "use_running_average=True."
@@ -40,22 +38,7 @@ def require_stateless(model: nnx.Module, call: Callable[[nnx.Module, Example], o
         variables = numbered(before_and_after, parameters(model), example)
     except errors.ModifyScopeVariableError as error:  # Linen's word for it
         cause = first_line(error).partition(" because")[0]
-        raise InputError(f"the model changes a variable when it is called ({cause}). {_WHY_STATELESS}") from None
+        raise InputError(f"the model changes a variable when it is called ({cause}). {WHY_STATELESS}") from None
     for name, (before, after) in variables.items():
         if before != after:
-            raise InputError(f"the model changes its {name} when it is called. {_WHY_STATELESS}")
-
-
-def require_fixed_count(model: nnx.Module, loss: Loss, example: Example) -> None:
-    """The step divides by the count after the backward pass. This also catches `return loss, accuracy`."""
-
-    def count(params: Arrays, example: Example) -> Array:
-        return means_of(loss, Template(model).filled(params, 0, training=True), example)["loss"].count
-
-    params = parameters(model)
-    _, is_read = partial_eval.dce_jaxpr(jax.make_jaxpr(count)(params, example).jaxpr, [True])
-    if any(is_read[: len(params)]):
-        raise InputError(
-            "loss returns a second number that depends on the model's parameters, but that place is for a count to "
-            "divide by, such as that of the real tokens. Return a metric in a dict: `loss, {'accuracy': accuracy}`."
-        )
+            raise InputError(f"the model changes its {name} when it is called. {WHY_STATELESS}")

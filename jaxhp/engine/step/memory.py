@@ -3,30 +3,33 @@
 import math
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 from jax.sharding import NamedSharding
 
+from jaxhp.engine.layout.sizes import device_sizes, sum_bytes
+from jaxhp.engine.step.engine import Engine, Shardings
 from jaxhp.engine.step.liveness import peak_temporaries
-from jaxhp.engine.step.program import Program, Shardings
-from jaxhp.models.memory import DeviceSizes, copies_and_sums
 
 
-def state_memory(program: Program) -> dict[str, int]:
+def state_memory(engine: Engine) -> dict[str, int]:
     """`moments` is all the optimizer's state but its scalars, such as a count of steps."""
-    state, shardings = program.abstract_state(), program.state_shardings
+    state, shardings = engine.abstract_state(), engine.state_shardings
     frozen = {"frozen": _shard_bytes(state.frozen, shardings.frozen)} if state.frozen else {}
+    average = {"average": _shard_bytes(state.average, shardings.average)} if state.average else {}
     return {
         "masters": _shard_bytes(state.params, shardings.params),
         "moments": _shard_bytes(state.optimizer, shardings.optimizer),
         **frozen,
+        **average,
     }
 
 
-def traced_memory(program: Program, step: core.ClosedJaxpr) -> dict[str, int]:
+def traced_memory(engine: Engine, step: core.ClosedJaxpr, compute: str) -> dict[str, int]:
     """What any model needs beside the state. `activations` is the batch, and all the peak that the others leave."""
-    partition, recipe = program.task.partition, program.recipe
-    weights, gradients = copies_and_sums(recipe.layout, DeviceSizes.of(partition), recipe.compute)
-    batch = _shard_bytes(program.abstract_batch(), program.shardings(partition.batch_spec))
+    partition, layout, size = engine.task.partition, engine.layout, jnp.dtype(compute).itemsize
+    weights, gradients = device_sizes(partition).copies_and_sums(layout, size, sum_bytes(layout))
+    batch = _shard_bytes(engine.abstract_batch(), engine.shardings(partition.batch_spec))
     activations = batch + max(peak_temporaries(step) - weights - gradients, 0)
     return {"weights": weights, "gradients": gradients, "activations": activations}
 

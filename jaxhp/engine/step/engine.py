@@ -2,23 +2,25 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jaxhp.base.config.schedule import Schedule
+from jaxhp.base.config.settings import OptimizerSettings
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.flags import compiler_options
+from jaxhp.core.batches import Batch
 from jaxhp.core.precision.loss_scale import LossScale
+from jaxhp.core.spmd import noise
 from jaxhp.core.spmd.ordering import Order
 from jaxhp.core.weights import Arrays
-from jaxhp.data.sampling.source import Batch
 from jaxhp.engine.layout.reshard import Resharder
 from jaxhp.engine.optimizers.built_in import BuiltInOptimizer
 from jaxhp.engine.optimizers.optimizer import Optimizer
@@ -29,7 +31,6 @@ from jaxhp.engine.step.exact import ExactSharded
 from jaxhp.engine.step.sharded import Sharded
 from jaxhp.engine.step.step import Measured, Report, State
 from jaxhp.engine.task import Task
-from jaxhp.run.settings.recipe import Recipe
 
 Specs: TypeAlias = Any  # a tree, or tree prefix, of `PartitionSpec`s
 Shardings: TypeAlias = Any  # the same of `NamedSharding`s
@@ -37,7 +38,16 @@ Shardings: TypeAlias = Any  # the same of `NamedSharding`s
 NO_CEILINGS: Any = np.full(2, np.inf, np.float32)
 
 
-class Program:
+class StepSettings(NamedTuple):
+    platform: str
+    seed: int
+    optimizer: OptimizerSettings
+    schedule: Schedule
+    first_scale: LossScale
+    average: float  # the decay of the weights' moving average; 0 for none
+
+
+class Engine:
     """The step is not traced or compiled, and no array is allocated, until it is called.
 
     Args:
@@ -49,41 +59,45 @@ class Program:
       step: `(state, batch) -> (state, report)`. Donates the state.
       gradients: `(state, batch) -> (gradients, measured)`: the first half of `step`.
       update: `(state, gradients, measured) -> (state, report)`: the second half.
-      evaluate: `(params, frozen, batch, first) -> means`, without dropout. `first` numbers the batch's first example.
+      evaluate: `(params, frozen, batch, first, step) -> means`, without dropout. `first` numbers the first example.
+      averaging: None unless the state holds an average of the weights.
     """
 
     def __init__(
         self,
         task: Task,
-        recipe: Recipe,
+        settings: StepSettings,
         mesh: Mesh | AbstractMesh,
         transformation: optax.GradientTransformation | None = None,
     ) -> None:
-        self.task, self.recipe, self.mesh = task, recipe, mesh
+        self.task, self.mesh, self.layout, self._settings = task, mesh, task.partition.layout, settings
         self.partition, self.frozen = task.partition.trained, task.partition.frozen
-        self.sharded = (ExactSharded if recipe.layout.exact else Sharded)(task, recipe.platform)
-        self.resharder = Resharder(self.partition, mesh)
+        self.sharded = (ExactSharded if self.layout.exact else Sharded)(task, settings.platform)
+        self.resharder, self.first_scale = Resharder(self.partition, mesh), settings.first_scale
         self.optimizer: Optimizer
         if transformation is None:
-            self.optimizer = BuiltInOptimizer(recipe, self.partition, mesh)
+            rules = settings.optimizer, settings.schedule
+            self.optimizer = BuiltInOptimizer(*rules, self.partition, mesh, settings.platform)
         else:
-            self.optimizer = OwnOptimizer(transformation, self.resharder, mesh, on_copies=recipe.layout.exact)
-        scale_settings = recipe.config.precision.loss_scale.model_dump(exclude={"mode", "max_skips"})
-        self.first_scale = LossScale.create(recipe.scale_mode, **scale_settings)
+            self.optimizer = OwnOptimizer(transformation, self.resharder, mesh, on_copies=self.layout.exact)
+        self.averaging = step.moving_average(settings.average) if settings.average else None
+        if not self.averaging and (own_average := self.optimizer.own_average):
+            self.averaging = lambda _, params, state: own_average(state, params)
 
         specs = self.partition.specs, self.frozen.specs, self.partition.batch_spec
         (params, frozen, batch), whole = self.shardings((specs, P()))
+        average = params if self.averaging else {}
         self.state_shardings = state = State(
-            params, self.optimizer.shardings, whole, whole, whole, whole, whole, frozen, whole
+            params, self.optimizer.shardings, whole, whole, whole, whole, whole, frozen, whole, whole, average
         )
         jit: Callable[..., Any] = partial(
-            jax.jit, compiler_options=compiler_options(recipe.platform, recipe.layout.exact)
+            jax.jit, compiler_options=compiler_options(settings.platform, self.layout.exact)
         )
         self.step = jit(self._train_step, in_shardings=(state, batch), out_shardings=(state, whole), donate_argnums=0)
         self.gradients = jit(self._gradients, in_shardings=(state, batch), out_shardings=(params, whole))
         self.update = jit(self._update, in_shardings=(state, params, whole), out_shardings=(state, whole))
-        evaluate = self._on_each_device(self.sharded.evaluate, (*specs, P()), P())
-        self.evaluate = jit(evaluate, in_shardings=(params, frozen, batch, whole), out_shardings=whole)
+        evaluate = self._on_each_device(self.sharded.evaluate, (*specs, P(), P()), P())
+        self.evaluate = jit(evaluate, in_shardings=(params, frozen, batch, whole, whole), out_shardings=whole)
         self.begin = jax.jit(self._first_state, out_shardings=state, donate_argnums=(1, 2))
 
     def shardings(self, specs: Specs) -> Shardings:
@@ -106,32 +120,28 @@ class Program:
     @cached_property
     def own_rows(self) -> np.ndarray:
         """The rows of the global batch that this process's devices hold, and so the only ones that it reads."""
-        rows, sharding = np.arange(self.recipe.layout.batch), self.shardings(self.partition.batch_spec)
+        rows, sharding = np.arange(self.layout.batch), self.shardings(self.partition.batch_spec)
         return np.unique([rows[index] for index in sharding.addressable_devices_indices_map(rows.shape).values()])
 
     def place_batch(self, batch: Batch) -> Batch:
         """The global batch, from this process's `own_rows` of it."""
         if cluster.size() == 1:
             return batch
-        size, sharding = self.recipe.layout.batch, self.shardings(self.partition.batch_spec)
+        size, sharding = self.layout.batch, self.shardings(self.partition.batch_spec)
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])), batch)
 
     def first_state(self, params: Arrays | None = None, frozen: Arrays | None = None) -> State:
         """The state before step 1, with these arrays (stored form; donated), and initial weights for the rest."""
-        return cluster.call(self.begin, np.uint32(self.recipe.config.seed), params or {}, frozen or {})
-
-    def module(self, params: Arrays, frozen: Arrays | None = None) -> nnx.Module:
-        """The Flax model in float32, still sharded over the mesh. `params` are in stored form, and `frozen` by name."""
-        return self.task.module(
-            cluster.call(self.resharder.unstack, params) | optax.tree.cast(frozen or {}, jnp.float32)
-        )
+        return cluster.call(self.begin, np.uint32(self._settings.seed), params or {}, frozen or {})
 
     def abstract_state(self) -> State:
         return jax.eval_shape(self._first_state, np.uint32(0), self.partition.shapes, self.frozen.shapes)
 
     def abstract_batch(self) -> Batch:
-        size = self.recipe.layout.batch
-        return jax.tree.map(lambda row: jax.ShapeDtypeStruct((size, *row.shape), row.dtype), self.task.example)
+        size = self.layout.batch
+        return jax.tree.map(
+            lambda row: jax.ShapeDtypeStruct((size, *row.shape), row.dtype), self.task.objective.example
+        )
 
     def _train_step(self, state: State, batch: Batch) -> tuple[State, Report]:
         return self._update(state, *self._gradients(state, batch))
@@ -140,7 +150,8 @@ class Program:
         params, whole = self.partition.specs, P()
         inputs = params, self.frozen.specs, whole, whole, whole, self.partition.batch_spec
         find = self._on_each_device(partial(step.gradients, self.sharded), inputs, (params, whole))
-        gradients, measured = find(state.params, state.frozen, state.scale, state.seed, state.step, batch)
+        seed = noise.fold(0, state.seed, state.step)
+        gradients, measured = find(state.params, state.frozen, state.scale, seed, state.steps_done + 1, batch)
         return self.task.partition.select(self.partition, gradients), measured  # none for a stack's frozen rows
 
     def _update(self, state: State, gradients: Arrays, measured: Measured) -> tuple[State, Report]:
@@ -150,9 +161,9 @@ class Program:
         order.done((squares, measured))
         params, optimizer_state, gradients = order.next((state.params, state.optimizer, gradients))
         state = state._replace(params=params, optimizer=optimizer_state)
-        update = partial(step.update, self.optimizer, self.recipe.config.optimizer.clip_norm)
+        update = partial(step.update, self.optimizer, self._settings.optimizer.clip_norm, self.averaging)
         state, report = self.sharded.as_updating(update)(state, gradients, squares, measured)
-        return state, report._replace(checksum=self._checksum(state) if self.recipe.layout.exact else None)
+        return state, report._replace(checksum=self._checksum(state) if self.layout.exact else None)
 
     def _checksum(self, state: State) -> Array:
         specs = self.partition.specs, jax.tree.map(lambda sharding: sharding.spec, self.optimizer.shardings)
@@ -163,8 +174,8 @@ class Program:
             initial, whole = self.task.initial_params(seed), self.task.partition
             params, frozen = whole.select(self.partition, initial) | params, whole.select(self.frozen, initial) | frozen
         params = jax.lax.with_sharding_constraint(params, self.state_shardings.params)
-        zero = jnp.int32(0)
-        return State(params, self.optimizer.init(params), self.first_scale, seed, zero, zero, zero, frozen, NO_CEILINGS)
+        zero, optimizer, average = jnp.int32(0), self.optimizer.init(params), params if self.averaging else {}
+        return State(params, optimizer, self.first_scale, seed, zero, zero, zero, frozen, NO_CEILINGS, zero, average)
 
     def _on_each_device(self, function: Callable[..., Any], inputs: Specs, outputs: Specs) -> Callable[..., Any]:
         return jax.shard_map(self.sharded.as_compiled(function), mesh=self.mesh, in_specs=inputs, out_specs=outputs)

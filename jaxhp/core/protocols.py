@@ -1,0 +1,118 @@
+"""The contract between a model, its objective and the engine."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from flax import nnx
+from jax import Array
+
+from jaxhp.core.batches import Batch
+from jaxhp.core.call import Call
+from jaxhp.core.metrics import Means
+
+__all__ = ["Block", "Call", "Given", "Losses", "Model", "Objective", "Stream", "TokenOutput"]
+
+Stream: TypeAlias = Any  # what passes from block to block: a pytree of floating arrays, each [example, position, ...]
+
+
+class Block(Protocol):
+    """An `nnx.Module` that returns the shapes that it is given. No example may affect another."""
+
+    def __call__(self, x: Stream, call: Call) -> Stream: ...
+
+
+class Losses(NamedTuple):
+    """Each summed over the targets."""
+
+    total: Array
+    z_loss: Array  # the part of it that is
+    right: Array  # how many targets are the likeliest token. One that ties with others counts for its share
+
+
+class TokenOutput(Protocol):
+    """A language model's logits, which need never exist all at once."""
+
+    @property
+    def hidden(self) -> Array | None:
+        """What they are computed from."""
+
+    @property
+    def vocab(self) -> int: ...
+
+    def cross_entropy(self, targets: Array, weights: Array, z_weight: float) -> Losses:
+        """The targets' losses times their weights, summed. Only that has a gradient. Put any loss scale in `weights`.
+
+        A target's loss is its cross-entropy, plus `z_weight` times the square of the logits' log-sum-exp (Chowdhery et
+        al., 2022).
+        """
+
+    def whole(self) -> Array:
+        """Float32 `[example, position, vocab]`."""
+
+
+class Model(nnx.Module):
+    """The base of a language model that works on whole batches, and so can use every axis of a mesh.
+
+    A run calls `embed`, each of the `blocks` and `read_out`, as `__call__` does. No example may affect another.
+
+    Attributes:
+      blocks: an `nnx.List` of modules, each called as `block(x, call)`. They may differ, but share no parameter.
+      splits_positions: set it, here and on each block, if their own code treats each position alone. Only then may
+        the `context` axis and `parallel.sequence` give them a part of each sequence.
+
+    Example:
+      >>> class Bigrams(jaxhp.Model):
+      ...     def __init__(self, vocab, rngs):
+      ...         self.tokens = jaxhp.layers.TokenEmbedding(vocab, 64, rngs=rngs)
+      ...         self.output = jaxhp.layers.Logits()
+      ...     def embed(self, tokens, call):
+      ...         return self.tokens(tokens, call)
+      ...     def read_out(self, x, call):
+      ...         return self.output(x, self.tokens, call)
+    """
+
+    blocks: Sequence[Block] = ()
+    splits_positions = False
+
+    def embed(self, tokens: Array, call: Call) -> Stream:
+        """From int32 `[example, position]` to the first block's input."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method embed(tokens, call)")
+
+    def read_out(self, x: Stream, call: Call) -> TokenOutput | Array:
+        """From the last block's output to that of `layers.Logits`, or to `[example, position, vocab]` logits."""
+        raise NotImplementedError(f"{type(self).__name__} needs a method read_out(x, call)")
+
+    def __call__(self, tokens: Array) -> Array:
+        """The logits for `[example, position]` tokens, without dropout."""
+        length = tokens.shape[1]
+        x = self.embed(tokens, Call(length))
+        for block in self.blocks:
+            x = block(x, Call(length, reports={}))
+        output = self.read_out(x, Call(length))
+        return output if isinstance(output, Array) else output.whole()
+
+
+class Given(NamedTuple):
+    """What a model gets to see of a batch."""
+
+    inputs: Any  # for `embed`
+    counts: Array  # [example]: how much each counts in the loss
+    documents: Array | None = None  # as in `Call`
+    real: Array | None = None
+
+
+class Objective(Protocol):
+    """What is minimized. It is a sum and a count over the global batch, so that no layout changes it.
+
+    Attributes:
+      example: the `jax.ShapeDtypeStruct`s of one row of a batch.
+      length: the positions in an example, if a mesh may split them; or else 0.
+    """
+
+    example: Batch
+    length: int
+
+    def given(self, batch: Batch) -> Given: ...
+
+    def __call__(self, output: Any, batch: Batch, call: Call, factor: Array) -> tuple[Array, Means]:
+        """Returns `factor` times the summed loss, which is what is differentiated, and the means to report."""

@@ -1,0 +1,133 @@
+"""Builds a run's model, whichever it is, and applies the settings to what it declares."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxhp.base.errors import InputError
+from jaxhp.base.names import split_name
+from jaxhp.core.batches import Batch, Rows
+from jaxhp.core.build import initial_parameters, with_vocab, without_weights
+from jaxhp.core.parameters import constants, declarations, layers_of
+from jaxhp.core.per_example.template import Template
+from jaxhp.core.precision.casting import decorate
+from jaxhp.core.precision.policy import FLOAT32, Rule, dtype_policy, layer_rule
+from jaxhp.core.protocols import Model, Objective
+from jaxhp.core.weights import Arrays
+from jaxhp.data.sampling.examples import Examples
+from jaxhp.engine.cut import Cut, ModelCut, weight_names
+from jaxhp.engine.per_example.adapter import ExampleCut, SumOverExamples
+from jaxhp.engine.task import Task
+from jaxhp.layers import Attention, AttentionShape, Logits
+from jaxhp.layers.attention.kernels import Kernel
+from jaxhp.layers.lora import add_adapters
+from jaxhp.objectives.next_token import NextToken, window
+from jaxhp.run.settings.recipe import Recipe
+from jaxhp.run.setup.marks import marked
+from jaxhp.run.setup.own import OwnParts
+
+Choose = Callable[[AttentionShape], Kernel]
+
+_OUTSIDE_THE_LAYERS = Rule(FLOAT32, FLOAT32, "outside jaxhp.layers")
+
+
+class BuiltModel:
+    """It has no weights, and nothing of it depends on the layout.
+
+    Attributes:
+      module: with its adapters, and without the dtype policy.
+      policy, declared: each parameter's dtype rule, and its shape, axes and marks, by name.
+    """
+
+    def __init__(self, recipe: Recipe, own: OwnParts) -> None:
+        config, text, precision = recipe.config, recipe.model.text, recipe.config.precision
+        self._recipe, self._own = recipe, own
+        self.build = with_vocab(recipe.model.builder(own.model), text.vocab if text else None)
+        self.module = module = without_weights(self.build, config.seed)
+        if own.loss is None and not isinstance(module, Model):
+            raise InputError(
+                "model is given, so loss must be too: a function `loss(model, example)`. Only a jaxhp.Model needs "
+                f"none, and this is a {type(module).__name__}."
+            )
+        add_adapters(module, config.lora, recipe.model.other_names, recipe.saved.get("params"))
+        declared = declarations(module)
+        if not declared:
+            raise InputError(f"the model, a {type(module).__name__}, has no nnx.Param to train.")
+        self.constants = constants(module)
+
+        self._rules = precision.level, recipe.compute, precision.keep_fp32, precision.allow_half
+        found = dtype_policy(module, *self._rules)
+        # In a `Model`, other code would sum a half-precision gradient over the microbatch, whose size is the layout's.
+        follows = found.keys() if own.loss else weight_names(module)
+        self.policy = {name: found[name] if name in follows else _OUTSIDE_THE_LAYERS for name in declared}
+        self.declared = marked(declared, module, self.policy, config, recipe.saved)
+
+    def attention(self) -> dict[str, AttentionShape]:
+        """What each layer that may have a fused kernel asks of it, by path. Layers that differ only in their windows
+        share a shape, and so a kernel.
+        """
+        if self._own.loss or not (text := self._recipe.model.text):
+            return {}
+        layers = {
+            path: one for path, one in layers_of(self.module) if isinstance(one, Attention) and not one.own_attend
+        }
+        shapes = {path: layer.shape(text.context, text.separate_documents) for path, layer in layers.items()}
+        windows: dict[AttentionShape, set[int]] = {}
+        for shape in shapes.values():
+            windows.setdefault(shape._replace(windows=()), set()).update(shape.windows)
+        return {
+            path: one._replace(windows=tuple(sorted(windows[one._replace(windows=())]))) for path, one in shapes.items()
+        }
+
+    def task(self, kernels: dict[AttentionShape, Kernel], audits: bool = False) -> Task:
+        recipe, own = self._recipe, self._own
+        cut: Cut
+        if own.loss:
+            row = self.objective.example
+            example = row.examples if isinstance(row, Rows) else row
+            cut = ExampleCut(self.module, self._decorated(), own.loss, example)
+        else:
+            cut = ModelCut(self._configured(kernels), self._stream_dtype(), audits)
+        values = partial(initial_parameters, self.build)
+        return Task(cut, self.objective, self.declared, self.policy, values, recipe.layout, recipe.platform, audits)
+
+    @cached_property
+    def objective(self) -> Objective:
+        own, text = self._own, self._recipe.model.text
+        if text:
+            return SumOverExamples(window(text)) if own.loss else NextToken(text, own.loss_terms)
+        assert own.data is not None
+        row: Batch = Rows(Examples(own.data, "data").first, np.zeros((), bool))
+        return SumOverExamples(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), row))
+
+    def with_weights(self, weights: Arrays) -> nnx.Module:
+        """The Flax model with these whole parameters, by name, ready for inference."""
+        return Template(self.module).filled(weights, 0, training=False)
+
+    def _decorated(self) -> nnx.Module:
+        return self.module if self._recipe.compute == "float32" else decorate(nnx.clone(self.module), *self._rules)
+
+    def _configured(self, kernels: dict[AttentionShape, Kernel]) -> Model:
+        """jaxhp's layers follow the dtype policy by their `Weight`s. This tells them the rest."""
+        model, shapes = nnx.clone(self.module), self.attention()
+        layers = dict(layers_of(model))
+        decorated = dict(layers_of(self._decorated())) if any(one.wraps_module for one in layers.values()) else {}
+        for path, layer in layers.items():
+            if path in shapes:
+                layer.implementation = kernels[shapes[path]].name  # type: ignore[attr-defined]
+            elif isinstance(layer, Logits):
+                layer.dtype = layer_rule(model, layer, *self._rules[:3]).compute
+            elif layer.wraps_module:
+                layer.module = decorated[path].module  # type: ignore[attr-defined]
+        return cast(Model, model)
+
+    def _stream_dtype(self) -> np.dtype:
+        """The residual stream has one dtype: float32 if any of the blocks' layers writes to it in float32."""
+        writers = [name for name in self.policy if name.endswith((".out.kernel", ".down.kernel"))]
+        is_wide = any(self.policy[name].compute == FLOAT32 and split_name(name)[0] is not None for name in writers)
+        return FLOAT32 if is_wide else jnp.dtype(self._recipe.compute)
