@@ -15,6 +15,7 @@ from flax import nnx
 import jaxhp
 from jaxhp.base import private
 
+pytestmark = pytest.mark.every_jax
 SOURCE = Path(jaxhp.__file__).parent
 DOCUMENTED = {"_replace", "_asdict", "_fields", "_make", "_exit", "_getframe", "_thread"}  # Python's own
 UNLISTED = ("jaxlib.",)  # no part of JAX's API, though without an underscore

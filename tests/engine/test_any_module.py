@@ -15,6 +15,8 @@ from tests import own, tiny, traced
 from tests.compiled import carried_bytes, compile_step
 from tests.own import as_users_have_it  # noqa: F401
 
+pytestmark = pytest.mark.every_jax
+
 
 class Recurrent(nnx.Module):
     """A scan from zeros, a scalar parameter, a constant, and sizes that no mesh divides."""

@@ -91,6 +91,7 @@ def test_one_device_has_the_gradient_of_the_plain_loss_and_the_balancing_loss():
     tiny.assert_same_gradients(step(parts)[1], jax.device_get(jax.jit(jax.grad(loss))(tiny.random_weights(program))))
 
 
+@pytest.mark.every_jax
 def test_the_hybrid_trains_as_on_one_device_with_its_two_kinds_on_different_stages():
     found, expected = step(hybrid(), "expert=2,pipe=2,context=2,tensor=2"), on_one_device("CA")
     assert_same_step(found, expected)
@@ -137,6 +138,7 @@ class Stock(Small):
         return self.head(x)
 
 
+@pytest.mark.every_jax
 def test_stock_layers_and_reports_are_the_same_on_a_mesh_and_the_reports_are_what_they_say():
     expected = measured, gradients = step({"model": Stock})
     assert_same_step(step({"model": Stock}, "fsdp=2,pipe=2,tensor=2", parallel__sequence=True), expected)
@@ -227,6 +229,7 @@ def test_plan_counts_the_padding_of_blocks_that_differ_and_fuses_the_attention(c
 
 
 @pytest.mark.slow
+@pytest.mark.every_jax
 def test_the_hybrid_trains_from_prepared_tokens_keeps_its_bits_and_loads_without_its_data(tmp_path, text, capsys):
     assert main(["prepare", str(text), "--out", str(tmp_path / "tokens")]) == 0
     settings = {"data__train": tmp_path / "tokens", "model__context": 16, "optimizer__kind": "muon", "steps": 4}

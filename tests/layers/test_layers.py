@@ -13,6 +13,7 @@ from jaxhp.layers.rows_product import rows_product
 from tests import traced
 from tests.own import as_users_have_it  # noqa: F401
 
+pytestmark = pytest.mark.every_jax
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((2, 5, 8), np.float32)
 

@@ -27,6 +27,7 @@ from jaxhp.tools.plan.plan import recipe_on
 from tests import tiny
 from tests.own import as_users_have_it  # noqa: F401
 
+pytestmark = pytest.mark.every_jax
 GIB = 2**30
 CHAT = Path(__file__).parents[2] / "configs/llama-3.1-8b-chat.yaml"
 TRIAL = trial.Trial("float16", 8, 2, 8, (8,), separate_documents=False, deterministic=True)

@@ -1,5 +1,7 @@
 """The GPT with one part replaced."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ import jaxhp
 from jaxhp.core.call import Call
 from jaxhp.layers import MLP
 from jaxhp.layers.per_example import PerExample
+from jaxhp.run.setup.model import BuiltModel
 from jaxhp.run.setup.own import OwnParts
 from jaxhp.run.setup.program import Program
 from tests import own, tiny
@@ -85,6 +88,7 @@ def test_an_own_attention_gets_the_window_and_the_documents_as_a_mask_or_is_refu
     [("fsdp=2,pipe=2,tensor=2", {}), ("context=2,tensor=2", {"parallel__recompute": "selective"})],
     ids=str,
 )
+@pytest.mark.every_jax
 def test_every_part_at_once_trains_as_on_one_device(mesh, settings):
     custom = jaxhp.CustomGPT(attention=linear_attention, mlp=MixedMLP, loss_terms={"size": hidden_size})
     parts = {"model": custom, "data": DATA}
@@ -137,3 +141,14 @@ def test_a_wrong_part_is_named(parts, message):
         experts = {"model__experts": 2} if "balance_loss" in message else {}
         program = own.program({"model": jaxhp.CustomGPT(**parts)}, **own.GPT_SETTINGS, **experts)
         program.gradients.trace(program.abstract_state(), program.abstract_batch())
+
+
+@pytest.mark.parametrize("settings", [{"lora__rank": 2}, {"optimizer__kind": "muon"}], ids=str)
+def test_a_run_goes_on_with_the_adapters_and_the_matrices_that_it_has(settings):
+    """The last release gave an own MLP no adapters, and Muon none of its convolutions."""
+    parts = OwnParts(jaxhp.CustomGPT(mlp=lambda width, rngs: nnx.Conv(width, width, 2, padding="CAUSAL", rngs=rngs)))
+    saved = {"params": ["blocks.0.attn.key.lora_a"], "mu": ["blocks.0.mlp.module.kernel"]}
+    declared = BuiltModel(replace(tiny.recipe(model__layers=1, **settings), saved=saved), parts).declared
+    assert [name for name in declared if name.endswith("lora_a")] == saved["params"] * ("lora__rank" in settings)
+    assert not declared["blocks.0.mlp.module.kernel"].matrix
+    assert bool(declared["blocks.0.attn.key.kernel"].matrix) == ("optimizer__kind" in settings)

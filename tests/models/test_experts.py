@@ -89,6 +89,7 @@ def loss_without_drops():
         pytest.param("data=2,fsdp=2,expert=4", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.every_jax
 def test_evaluation_drops_no_token(mesh):
     program = tiny.program(mesh, **CROWDED)
     loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0, 0)["loss"]

@@ -7,6 +7,8 @@ from jaxhp.engine.generate import Sampling, generate
 from jaxhp.models.gpt import GPT
 from tests import tiny
 
+pytestmark = pytest.mark.every_jax
+
 
 @pytest.mark.parametrize("settings", [{}, {"model__family": "llama", "model__kv_heads": 2}], ids=["gpt2", "llama"])
 def test_the_cache_gives_what_whole_passes_give_also_past_the_context(settings):

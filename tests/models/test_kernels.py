@@ -16,6 +16,8 @@ from jaxhp.layers.attention.mask import Mask
 from jaxhp.run.setup.program import Program
 from tests import compiled, tiny
 
+pytestmark = pytest.mark.every_jax
+
 
 def both_ways(function, q, k, v, dy):
     y, pullback = jax.vjp(function, q, k, v)

@@ -36,6 +36,7 @@ class Chain(nnx.Module):
 CHAIN = {"model": Chain, "loss": own.squared_error, "data": own.regression()}
 
 
+@pytest.mark.every_jax
 def test_blocks_that_differ_train_on_a_pipeline_as_plain_jax_does():
     measured, found = own.gradients(CHAIN, "fsdp=2,pipe=2")
     loss, expected = own.plain_gradients(CHAIN)
@@ -43,6 +44,7 @@ def test_blocks_that_differ_train_on_a_pipeline_as_plain_jax_does():
     tiny.assert_same_gradients(found, expected)
 
 
+@pytest.mark.every_jax
 def test_muon_takes_each_kernel_of_the_blocks_as_the_matrix_that_it_is():
     settings = {"optimizer__kind": "muon", "optimizer__weight_decay": 0.0, "optimizer__clip_norm": 0.0}
     program = own.program(CHAIN, "fsdp=2", optimizer__warmup_steps=0, **settings)
