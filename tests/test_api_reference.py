@@ -33,7 +33,14 @@ USED_BY_THE_TRAINER = {
     "TokenEmbedding": {"add_adapter", "table"},
     "Logits": {"chunks"},
 }
-FOR_THE_ENGINE = {"has_loops", "runs_user_code", "wraps_module"}  # of any layer
+FOR_THE_ENGINE = {
+    "has_loops",
+    "runs_user_code",
+    "wraps_module",
+    "writes_stream",
+    "deterministic",
+    "trained_steps",
+}  # of any layer
 
 
 def parameters(function):

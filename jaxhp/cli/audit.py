@@ -1,11 +1,7 @@
 import argparse
-from typing import TYPE_CHECKING
 
 from jaxhp.cli.output import add_json, print_json
 from jaxhp.cli.settings import add_settings, read_arguments
-
-if TYPE_CHECKING:
-    pass
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxhp.base.errors import InputError, first_line
-from jaxhp.core.parameters import constants, is_constant, parameters
+from jaxhp.core.parameters import constants, is_constant, keep_value, parameters
 from jaxhp.core.weights import Arrays
 
 Build = Callable[[nnx.Rngs], nnx.Module]
@@ -24,11 +24,14 @@ def without_weights(build: Build, seed: int) -> nnx.Module:
     found = []
 
     def note_shapes() -> None:
-        graph, state = nnx.split(_called(build, seed))
+        module = nnx.clone(_called(build, seed))
+        for _, leaf in nnx.iter_graph(module):
+            if isinstance(leaf, nnx.Param):
+                keep_value(leaf)
+        graph, state = nnx.split(module)
         leaves, structure = jax.tree.flatten(state)
-        found.append(
-            (graph, structure, [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in map(jax.typeof, leaves)])
-        )
+        types = map(jax.typeof, leaves)
+        found.append((graph, structure, [jax.ShapeDtypeStruct(one.shape, one.dtype) for one in types]))
 
     jax.eval_shape(note_shapes)
     graph, structure, shapes = found[0]
@@ -74,6 +77,13 @@ def with_vocab(build: Callable[..., nnx.Module], vocab: int | None) -> Build:
 
 def _called(build: Build, seed: ArrayLike) -> nnx.Module:
     rngs = nnx.Rngs(jax.random.key(jnp.asarray(seed, jnp.uint32), impl=KEY_IMPL))
+    needed = [
+        name for name, one in _arguments(build).items() if one.default is one.empty and "VAR" not in one.kind.name
+    ]
+    if others := [name for name in needed if name != "rngs" and len(needed) > 1]:
+        raise InputError(
+            f"the model's builder needs {others[0]}, but is given only rngs and vocab. Bind it in a lambda."
+        )
     try:
         module = build(rngs=rngs) if "rngs" in _arguments(build) else build(rngs)  # type: ignore[call-arg]
     except jax.errors.JAXTypeError as error:

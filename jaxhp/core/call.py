@@ -21,7 +21,7 @@ class Call:
 
     Attributes:
       training: False in validation, and outside a run.
-      step: int32 `[example]`: the number of the run's step, from 1. Outside a run it is 0.
+      step: int32 `[example]`: the number of the run's step, from 1. Outside a run it is that of the weights.
       positions: int32 `[example or 1, position]`: the position of each of the stream's tokens in its document.
     """
 
@@ -72,6 +72,7 @@ class Call:
         require_metric_names([name])
         if self.reports is None:
             raise InputError(f"{name} is reported outside the model's blocks, but only a block can report.")
+        by_example = Mean(*by_example) if type(by_example) is tuple else by_example
         if isinstance(by_example, Mean | Max) and (isinstance(loss_weight, Array) or loss_weight):
             raise InputError(f"{name} has a loss_weight, so it must be an array, and not a Mean or a Max.")
         self.reports.setdefault(name, []).append((by_example, loss_weight))  # type: ignore[arg-type]

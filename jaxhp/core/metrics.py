@@ -11,7 +11,7 @@ from jaxhp.base.errors import InputError
 # What a line of metrics holds whatever the model, besides names that begin with `val_`.
 RESERVED = (
     *("step", "loss", "grad_norm", "lr", "loss_scale", "skipped", "overflow", "seconds", "tokens", "examples"),
-    *("checksum", "spike", "rolled_back_from", "first_sample"),
+    *("checksum", "spike", "rolled_back_from", "first_sample", "epoch"),
 )
 
 

@@ -85,6 +85,7 @@ class Placed(NamedTuple):
     sum_bytes: int  # those of one parameter's sum of gradients
     platform: str
     kernel: str  # of attention
+    averages: bool = False  # it keeps an average of the weights
 
 
 class Costs(Protocol):

@@ -52,6 +52,7 @@ class Layer(nnx.Module):
     """One of jaxhp's own layers. In a `Model` its parameters are `Weight`s, where others have plain arrays."""
 
     dtype: DTypeLike | None = None  # as in Flax's layers: the dtype to compute in, where a parameter is a plain array
+    writes_stream = False  # its result is the last of a branch, and so decides the dtype that the stream needs
     runs_user_code = False  # it calls that through `as_on_one_device`
     wraps_module = False  # it holds any Flax code, as `module`, and gives that its parameters and random streams
 
@@ -84,6 +85,13 @@ def declare(mean: float = 0.0, std: float = 0.0, rngs: nnx.Rngs | None = None, *
         return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32), declared=declared)
     value = mean + std * jax.random.normal(rngs.params(), shape, jnp.float32)
     return nnx.Param(value, declared=Declared(shape, tuple(axes), mean=mean))
+
+
+def keep_value(parameter: nnx.Param) -> None:
+    """One that has been given a value since it was declared, as in a trained model, is not drawn again."""
+    declared = parameter.get_metadata().get("declared")
+    if declared and not isinstance(parameter.get_raw_value(), jax.ShapeDtypeStruct):
+        parameter.set_metadata("declared", replace(declared, drawn=False, std=0.0))
 
 
 def shard_length(axis: str | None, length: int) -> int:

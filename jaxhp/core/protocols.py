@@ -1,16 +1,17 @@
 """The contract between a model, its objective and the engine."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxhp.base.errors import InputError
 from jaxhp.core.batches import Batch
 from jaxhp.core.call import Call
 from jaxhp.core.metrics import Means
-
-__all__ = ["Block", "Call", "Given", "Losses", "Model", "Objective", "Stream", "TokenOutput"]
 
 Stream: TypeAlias = Any  # what passes from block to block: a pytree of floating arrays, each [example, position, ...]
 
@@ -59,6 +60,7 @@ class Model(nnx.Module):
       blocks: an `nnx.List` of modules, each called as `block(x, call)`. They may differ, but share no parameter.
       splits_positions: set it, here and on each block, if their own code treats each position alone. Only then may
         the `context` axis and `parallel.sequence` give them a part of each sequence.
+      loss_terms: functions to add to the loss, by name, as for `CustomGPT`. Set it on the class.
 
     Example:
       >>> class Bigrams(jaxhp.Model):
@@ -73,6 +75,9 @@ class Model(nnx.Module):
 
     blocks: Sequence[Block] = ()
     splits_positions = False
+    loss_terms: ClassVar[Mapping[str, Callable[[Any], Array]]] = {}
+    deterministic = False  # `eval()` sets it
+    trained_steps = 0  # outside a run, what `call.step` is
 
     def embed(self, tokens: Array, call: Call) -> Stream:
         """From int32 `[example, position]` to the first block's input."""
@@ -84,12 +89,31 @@ class Model(nnx.Module):
 
     def __call__(self, tokens: Array) -> Array:
         """The logits for `[example, position]` tokens, without dropout."""
-        length = tokens.shape[1]
-        x = self.embed(tokens, Call(length))
-        for block in self.blocks:
-            x = block(x, Call(length, reports={}))
-        output = self.read_out(x, Call(length))
-        return output if isinstance(output, Array) else output.whole()
+        tokens = jnp.asarray(tokens)
+        if tokens.ndim != 2:
+            raise InputError(f"the tokens have the shape {tokens.shape}, but must be [example, position].")
+        step = jnp.full(len(tokens), self.trained_steps, jnp.int32)
+        return logits_of(forward(self, tokens, Call(tokens.shape[1], step=step, reports={})))
+
+
+def forward(model: Model, tokens: Array, call: Call) -> TokenOutput | Array:
+    """What a run computes, on one device and with one call for all the parts."""
+    x = model.embed(tokens, call)
+    for block in model.blocks:
+        x = through(block, x, call)
+    return model.read_out(x, call)
+
+
+def through(block: Block, x: Stream, call: Call) -> Stream:
+    y = block(x, call)
+    given, returned = (jax.tree.map(jnp.shape, stream) for stream in (x, y))
+    if returned != given:
+        raise InputError(f"a block returns the shape {returned}, but must return that of its input, {given}.")
+    return y
+
+
+def logits_of(output: TokenOutput | Array) -> Array:
+    return output if isinstance(output, Array) else output.whole()
 
 
 class Given(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
@@ -15,7 +16,7 @@ from jaxhp.core.parameters import by_name, declarations, is_constant, is_trained
 from jaxhp.core.per_example.refusals import WHY_STATELESS
 from jaxhp.core.per_example.template import Template
 from jaxhp.core.precision.tree import own_parameters, walk
-from jaxhp.core.protocols import Model, Stream
+from jaxhp.core.protocols import Model, Stream, through
 from jaxhp.core.weights import PRODUCT, Weights, as_array
 from jaxhp.engine.pipeline.stack import Extras, Keep
 
@@ -60,12 +61,17 @@ class ModelCut:
     def __init__(self, model: Model, dtype: np.dtype, watches: bool) -> None:
         self._model, self._dtype, self._watches = model, dtype, watches
         outside: Any = nnx.clone(model)
-        outside.blocks = nnx.List([])
+        outside.blocks = nnx.List([nnx.Module() for _ in model.blocks])  # as many, for code that counts them
         self._outside, self.blocks = Template(outside), [Template(block) for block in model.blocks]  # type: ignore[arg-type]
         self._layers = [layer for _, layer in layers_of(model)]
         declared, weights = declarations(model), weight_names(model)
         if sum(len(part.parameters) for part in (self._outside, *self.blocks)) != len(declared):
             raise InputError("a block shares a parameter with another part of the model. Build a new layer for each.")
+        for name, one in declared.items():
+            if "vocab" in one.axes and split_name(name)[0] is not None:
+                raise InputError(
+                    f"{name} is split over the pipeline's stages, so it cannot be in a block. Use an Embed."
+                )
         has_plain = any(split_name(name)[0] is not None for name in declared.keys() - weights)
         self.runs_user_code = has_plain or any(layer.runs_user_code for layer in self._layers)
         _require_hashed_randomness(model)
@@ -76,6 +82,8 @@ class ModelCut:
             return call.residual.own(x) if x.shape[1:2] == inputs.shape[1:] else x
 
         x = _run(self._outside, shared, call, lambda model: model.embed(inputs, call))
+        if not all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(x)):
+            raise InputError("embed returns integers or booleans, but only floating arrays can pass between blocks.")
         return cast(jax.tree.map(as_stream, x), self._dtype)
 
     def beside(self, shared: Weights, inputs: Any, x: Stream, call: Call) -> None:
@@ -84,14 +92,9 @@ class ModelCut:
     def block(self, block: Template, weights: Weights, x: Stream, beside: None, call: Call) -> Stream:
         def run(module: Any) -> Stream:
             call.watched = {id(layer): path for path, layer in layers_of(module) if self._watches}
-            return module(x, call)
+            return through(module, x, call)
 
         y = _run(block, weights, call, run)
-        if jax.tree.map(np.shape, y) != jax.tree.map(np.shape, x):
-            raise InputError(
-                f"a block returns the shape {jax.tree.map(np.shape, y)}, but must return that of its input, "
-                f"{jax.tree.map(np.shape, x)}."
-            )
         call.peaks["output"] = peak(y)
         return cast(y, self._dtype)
 
@@ -132,7 +135,15 @@ def _run(part: Template, weights: Weights, call: Call, function: Callable[[Any],
     module = part.filled(values, 0, call.training)
     variables = {node.path: node.value for node in walk(module) if isinstance(node.value, nnx.Variable)}
     before = {name: variable.get_raw_value() for name, variable in variables.items()}
-    result = function(module)
+    try:
+        result = function(module)
+    except TypeError as error:
+        if "manual ax" not in str(error):
+            raise
+        raise InputError(
+            "the model has a scan, a loop or a branch whose types JAX cannot tell on a mesh. Put that code in a module "
+            "inside jaxhp.layers.PerExample."
+        ) from error
     for name, variable in variables.items():
         if variable.get_raw_value() is not before[name]:
             raise InputError(f"the model changes its {name} when it is called. {WHY_STATELESS}")

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxhp.base.errors import InputError
 from jaxhp.base.runtime.flags import compiler_options
-from jaxhp.core.protocols import Call, Model
+from jaxhp.core.protocols import Call, Model, logits_of
 
 States = list[dict[int, Any]]  # each block's `Call.state`
 
@@ -83,4 +83,4 @@ def _next_logits(model: Model, states: States, tokens: Array, start: Array, capa
     for block, state in zip(model.blocks, states, strict=True):
         x = block(x, new_call(state=state, reports={}))
     output = model.read_out(jax.tree.map(lambda leaf: leaf[:, -1:], x), Call(1))
-    return (output if isinstance(output, Array) else output.whole())[0, 0], states
+    return logits_of(output)[0, 0], states

@@ -27,7 +27,7 @@ from jaxhp.engine.layout.slots import numbered
 from jaxhp.engine.pipeline.stack import Extras, Stack
 from jaxhp.engine.pipeline.stages import Microbatch, Statistics
 
-READ_OUT_SITE = 2**16  # `embed` counts its sites from 0, with the same seeds
+READ_OUT_SITE = 2**16  # `embed` counts its sites and streams from 0, with the same seeds
 
 Kind = tuple[dict[str, Rule], Template]  # all that decides what a block computes from its weights
 
@@ -114,7 +114,7 @@ class Stages:
         return (y, own_loss[0].sum()), statistics
 
     def head(self, shared: Weights, y: Stream, microbatch: Microbatch, factor: Array) -> tuple[Array, Means]:
-        call = replace(self._call(microbatch), site=READ_OUT_SITE)
+        call = replace(self._call(microbatch), site=READ_OUT_SITE, streams=READ_OUT_SITE)
         output = self._cut.read_out(shared, self._objective.given(microbatch.rows).inputs, y, call)
         return self._objective(output, microbatch.rows, call, factor)
 
@@ -151,7 +151,9 @@ def _by_example(name: str, reported: Array | Metric, counts: Array) -> Metric:
     """This device's share. It has the same positions as its `tensor` neighbours, or a part of them."""
     parts, axes = reported if isinstance(reported, Mean | Max) else (reported, 1), ("context", "tensor")
     if jnp.shape(parts[0]) != counts.shape:
-        raise InputError(f"{name} has the shape {jnp.shape(parts[0])}, but must have one value for each example.")
+        raise InputError(
+            f"call.report({name!r}) is given the shape {jnp.shape(parts[0])}, but takes one value for each example."
+        )
     value, count = (c.vary(jnp.broadcast_to(jnp.asarray(part, jnp.float32), counts.shape), axes) for part in parts)
     if isinstance(reported, Max):
         return Max(value, count / c.size(axes))

@@ -18,6 +18,8 @@ class Linear(Dense):
       rngs: draws the kernel, which is normal with a variance of `1 / in_features`.
     """
 
+    writes_stream = True
+
     def __init__(self, in_features: int, out_features: int, *, use_bias: bool = True, rngs: nnx.Rngs) -> None:
         super().__init__(use_bias, in_features**-0.5, rngs, width=in_features, hidden=out_features)
         self.out_features = out_features

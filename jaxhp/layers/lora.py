@@ -35,6 +35,10 @@ def add_adapters(
                 f"LoRA cannot adapt {node.path}, which is no kernel of a dense layer. Name the layers to adapt with "
                 f"lora.targets, out of {_listed(matrices)}."
             )
+        if getattr(node.value, "lora_scale", None):
+            raise InputError(
+                f"{node.path} has an adapter already. Start from its run with init, or load that, which merges it."
+            )
     for layer in {id(node.value): node.value for node in chosen}.values():
         if not isinstance(layer, Dense):
             layer.__class__ = _adapted(layer.__class__)
@@ -114,12 +118,30 @@ def _adapted(kind: type) -> type:
 
     class Adapted(kind):  # type: ignore[misc, valid-type]
         def add_adapter(self, rank: int, scale: float) -> None:
-            self.lora_scale = scale
             inward, outward = map(math.prod, _sides(self))  # type: ignore[arg-type]
             self.lora_a, self.lora_b = factors({}, ("rows", inward), ("columns", outward), rank)
+            self.lora_scale = scale
+
+        @property
+        def kernel(self) -> nnx.Param:
+            """With the adapter merged, for code that reads it: a subclass's own call, or a layer that is tied to it."""
+            kernel = vars(self)["kernel"]
+            if not isinstance(value := kernel.get_raw_value(), Array):
+                return kernel
+            change = self.lora_scale * self.lora_a[...] @ self.lora_b[...]
+            return kernel.replace(value + change.reshape(value.shape).astype(value.dtype))
+
+        @kernel.setter
+        def kernel(self, kernel: nnx.Param) -> None:
+            self.__dict__.update(kernel=kernel)  # type: ignore[attr-defined]
 
         def __call__(self, x: Array, *args: Any, **kwargs: Any) -> Array:
-            y = super().__call__(x, *args, **kwargs)
+            """Flax's own call keeps the two apart, so that the kernel's rounding does not swallow the change."""
+            if kind.__call__ not in (nnx.Linear.__call__, nnx.LinearGeneral.__call__):
+                return super().__call__(x, *args, **kwargs)
+            plain: Any = object.__new__(kind)
+            vars(plain).update(vars(self))
+            y = plain(x, *args, **kwargs)
             rows, a, b = (one.astype(y.dtype) for one in (x, self.lora_a[...], self.lora_b[...]))
             return y + (rows.reshape(-1, len(a)) @ a * self.lora_scale @ b).reshape(y.shape)
 

@@ -51,7 +51,7 @@ class MLP(Layer):
         self.gate = inward(width=width, hidden=hidden) if gated else None
         out_std = hidden**-0.5 if out_std is None else out_std
         self.down = Dense(use_bias, out_std, rngs, **self._outer_axes(), hidden=hidden, width=width)
-        self.hidden, self.activation = hidden, activation
+        self.hidden, self.activation, self.down.writes_stream = hidden, activation, True
 
     def __call__(self, x: Array, call: Call | None = None) -> Array:
         """From `[..., width]` to the same. In a `Model`, pass the `call`."""

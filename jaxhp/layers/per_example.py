@@ -27,7 +27,7 @@ class PerExample(Layer):
       >>> mix = jaxhp.layers.PerExample(nnx.Conv(64, 64, 3, padding="CAUSAL", rngs=nnx.Rngs(0)))
     """
 
-    runs_user_code = wraps_module = True
+    runs_user_code = wraps_module = writes_stream = True
 
     def __init__(self, module: nnx.Module) -> None:
         if not isinstance(module, nnx.Module):
@@ -36,6 +36,8 @@ class PerExample(Layer):
 
     def __call__(self, x: Array, call: Call, *more: Array) -> Array:
         """`module(x, *more)`. Each of `more` is `[example or 1, position, ...]`, as `call.positions` is."""
+        if not isinstance(call, Call):
+            raise InputError("a PerExample layer must be passed the call after its input: `layer(x, call, *more)`.")
         if call.residual.by_position:
             raise InputError("parallel.sequence is on, but a PerExample layer needs whole sequences. Turn it off.")
         if call.capacity:

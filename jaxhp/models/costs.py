@@ -38,7 +38,7 @@ class GPTCosts:
         }
 
     def memory(self, placed: Placed) -> dict[str, int]:
-        arch, (layout, held, size, sum_bytes, _, kernel) = self.arch, placed
+        arch, (layout, held, size, sum_bytes, _, kernel, _) = self.arch, placed
         mesh, zero, trained = layout.mesh, layout.zero_stage, held.trained
         copies, sums = held.copies_and_sums(layout, size, sum_bytes)
         # A scan returns its layers' gradients together, before they join the sums.
@@ -52,6 +52,7 @@ class GPTCosts:
             "masters": 4 * trained.owned,
             "moments": 8 * trained.owned,
             **({"frozen": held.frozen_bytes} if held.frozen_bytes else {}),
+            **({"average": 4 * trained.owned} if placed.averages else {}),
             "weights": copies + (size * max(held.layer, held.table) if zero == 3 else 0),
             "gradients": sums + fresh + 4 * (max(trained.layer, trained.table) if zero > 1 else trained.table),
             "activations": round(self._activations(placed)),
@@ -61,7 +62,7 @@ class GPTCosts:
 
     def bytes_outside_products(self, placed: Placed) -> float:
         """The numbers of passes over each array are those of a step compiled for an H100."""
-        arch, (layout, held, size, sum_bytes, _, kernel) = self.arch, placed
+        arch, (layout, held, size, sum_bytes, _, kernel, _) = self.arch, placed
         mesh, tokens = layout.mesh, layout.micro_tokens(arch.context)
         # Bytes for one token in one layer: norms and residuals, the activation function, and scores in blockwise form.
         stream = 26 * size * arch.width / (mesh.tensor if layout.sequence else 1)
@@ -132,7 +133,7 @@ class GPTCosts:
         return self.arch.experts_per_token * (self.arch.capacity_factor or 2) if self.arch.experts else 1
 
     def _layer(self, placed: Placed) -> _Activations:
-        arch, (layout, held, size, _, platform, kernel) = self.arch, placed
+        arch, (layout, held, size, _, platform, kernel, _) = self.arch, placed
         mesh = layout.mesh
         stream = size * arch.width / (mesh.tensor if layout.sequence else 1)
         heads = size * arch.heads * arch.head_width / mesh.tensor

@@ -23,7 +23,7 @@ from jaxhp.core.spmd.one_device import as_on_one_device
 class Outputs(NamedTuple):
     """What a loss term is given, for one sequence. Whatever it does not read is not computed."""
 
-    hidden: Array  # float32 [position, width], after the final norm
+    hidden: Array | None  # [position, width]: what `Logits` was given, if the model uses that
     logits: Array  # float32 [position, vocab]
     targets: Array  # int32 [position]
     step: Array  # int32: the number of the run's step, from 1
@@ -52,8 +52,9 @@ class NextToken:
         return Given(own_positions(batch.ids[:, :-1]), counts, batch.positions, real)  # type: ignore[arg-type]
 
     def __call__(self, output: TokenOutput | Array, batch: Tokens, call: Call, factor: Array) -> tuple[Array, Means]:
-        if isinstance(output, Array):
-            output = _Whole(call.residual.whole(output).astype(jnp.float32))
+        if isinstance(output, Array):  # `TokenOutput.whole` has gathered its positions already
+            is_part = output.shape[1:2] != (self.length // c.size("context"),)
+            output = _Whole((call.residual.whole(output) if is_part else output).astype(jnp.float32))
         if output.vocab < self._text.vocab:
             raise InputError(
                 f"the model has logits for {output.vocab:,} tokens, but the data has {self._text.vocab:,}. Build it "
@@ -77,11 +78,9 @@ class NextToken:
 
 def _values(name: str, term: Term, output: TokenOutput, batch: Tokens, call: Call) -> Array:
     """Those of a loss term: `[example, position]`, of whole sequences."""
-    assert output.hidden is not None
     targets = jnp.asarray(batch.ids[:, 1:])
-    outputs = Outputs(
-        all_positions(call.residual.whole(output.hidden)), all_positions(output.whole()), targets, call.step
-    )  # type: ignore[arg-type]
+    hidden = None if output.hidden is None else all_positions(call.residual.whole(output.hidden))
+    outputs = Outputs(hidden, all_positions(output.whole()), targets, call.step)  # type: ignore[arg-type]
     values = as_on_one_device(jax.vmap(term), c.EVERY)(outputs)
     if jnp.shape(values) not in (targets.shape, targets.shape[:1]):
         raise InputError(

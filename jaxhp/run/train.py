@@ -143,7 +143,7 @@ def train(
         out = directory.path if isinstance(directory.path, Path) else str(directory.path)
         result = Result(out, step, line.get("loss"), line.get("val_loss"), step >= job.recipe.config.steps)
         if own.names:
-            vars(result)["model"] = program.module(state.params, _frozen_as_given(directory, step, program))
+            vars(result)["model"] = program.module(state.params, _frozen_as_given(directory, step, program), step)
         if optimizer is not None:
             vars(result)["optimizer_state"] = state.optimizer
     return result

@@ -13,7 +13,7 @@ from flax import nnx
 import jaxhp
 from examples.hybrid_lm import AttentionBlock, Hybrid
 from jaxhp.cli import main
-from jaxhp.layers import MLP, Attention, Embed, Logits, PerExample, TokenEmbedding
+from jaxhp.layers import MLP, Attention, Embed, Linear, Logits, PerExample, TokenEmbedding
 from tests import own, tiny
 from tests.own import as_users_have_it  # noqa: F401
 
@@ -165,6 +165,11 @@ def test_stock_layers_and_reports_are_the_same_on_a_mesh_and_the_reports_are_wha
         np.testing.assert_allclose(measured.statistics.sums[name].value[0], value, rtol=1e-5, err_msg=name)
 
 
+def running_sum(_, x, call):
+    start = jnp.zeros((len(x), x.shape[-1]))
+    return jax.lax.scan(lambda total, row: (total + row,) * 2, start, x.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
 def twice(block):
     return [block, block]
 
@@ -186,8 +191,13 @@ def twice(block):
             "1x1x1",
             "changes its layer.mean",
         ),
-        (lambda r: [Around(MLP(16, 8, rngs=r), lambda m, x, _: x @ m.up.kernel[...])], "1x1x1", "only a shard"),
+        (
+            lambda r: [Around(MLP(16, 16, rngs=r), lambda m, x, call: m(x, call) + x @ m.up.kernel[...])],
+            "1x1x1",
+            "only a shard",
+        ),
         (lambda r: [Around(None, lambda _, x, call: call.report("a", x.mean()) or x)], "1x1x1", "for each example"),
+        (lambda r: [Around(None, running_sum)], "2x1x1", "inside jaxhp.layers.PerExample"),
         (lambda r: [Around(None, lambda _, x, call: x[None])], "1x1x1", "a block returns the shape"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -199,14 +209,101 @@ def test_what_a_layout_could_change_is_refused(make, mesh, message):
 
 
 def test_a_model_with_too_few_logits_for_the_data_is_refused():
-    program = own.program({"model": partial(Small, lambda _: [], 64)}, **TEXT)
     with pytest.raises(jaxhp.InputError, match="logits for 64 tokens, but the data has 65"):
+        own.program({"model": partial(Small, lambda _: [], 64)}, **TEXT)
+
+
+class Unlisted(Small):
+    def __init__(self, vocab, rngs):
+        super().__init__(lambda _: [], vocab, rngs)
+        self.layers = nnx.List([Around(MLP(16, 8, rngs=rngs))])
+
+
+class WithIds(Small):
+    def embed(self, tokens, call):
+        return self.tokens(tokens, call), tokens
+
+    def read_out(self, x, call):
+        return self.output(x[0], self.tokens, call)
+
+
+class TiedEmbed(Stock):
+    def read_out(self, x, call):
+        return self.tokens.attend(x) + self.head(x)
+
+
+@pytest.mark.parametrize(
+    ("parts", "settings", "message"),
+    [
+        ({"model": lambda vocab_size, rngs: None}, {}, "builder needs vocab_size"),
+        ({"model": Unlisted}, {}, "nothing in the loss reads layers.0.layer"),
+        ({"model": partial(WithIds, lambda _: [])}, {}, "only floating arrays"),
+        ({"model": TiedEmbed}, {"parallel__sequence": True}, "an Embed needs the same on all"),
+        (small(lambda r: [Around(TokenEmbedding(9, 16, rngs=r), lambda t, x, c: t(c.positions, c))]), {}, "in a block"),
+        (hybrid() | {"loss": lambda model, window: model(window.ids[None]).sum()}, {}, "would have no dropout"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_model_that_would_silently_train_otherwise_is_refused(parts, settings, message):
+    with pytest.raises(jaxhp.InputError, match=message):
+        program = own.program(parts, "tensor=2", **TEXT, **settings)
         program.gradients.trace(program.abstract_state(), program.abstract_batch())
 
 
-def test_verify_notices_a_block_that_mixes_examples(capsys):
-    parts = small(lambda _: [Around(None, lambda _, x, call: x.mean(0, keepdims=True))])
-    assert not jaxhp.verify(own.config(None, "2x1x1", model__context=8), **parts)
+@pytest.mark.parametrize("dimension", [0, 1], ids=["examples", "positions"])
+def test_verify_fails_a_block_that_mixes_examples_and_no_other(dimension):
+    parts = small(lambda _: [Around(None, lambda _, x, call: x.mean(dimension, keepdims=True), False)])
+    assert jaxhp.verify(own.config(None, "2x1x1", model__context=8), **parts).ok == (dimension == 1)
+
+
+def test_verify_fails_a_report_that_depends_on_the_layout():
+    parts = small(lambda _: [Around(None, lambda _, x, call: call.report("sum", jnp.abs(x).sum((1, 2))) or x)])
+    assert jaxhp.verify(own.config(None, "context=2", model__context=8), **parts).worst.kind == "report"
+
+
+def test_stock_layers_compute_in_float32_and_only_a_rule_widens_the_stream():
+    def dtypes(**rules):
+        seen = []
+
+        def use(layer, x, call):
+            seen.append(x.dtype.name)
+            return layer[0](x) + layer[1](x, call)
+
+        parts = small(lambda r: [Around(nnx.List([nnx.Linear(16, 16, rngs=r), Linear(16, 16, rngs=r)]), use)])
+        program = own.program(parts, **TEXT, precision__compute="float16", **rules)
+        program.gradients.trace(program.abstract_state(), program.abstract_batch())
+        return seen[-1], *(program.task.policy[f"blocks.0.layer.{n}.kernel"].compute.name for n in (0, 1))
+
+    assert dtypes() == ("float16", "float32", "float16")
+    assert dtypes(precision__keep_fp32="blocks.0") == ("float32",) * 3
+
+
+class Stepping(Small):
+    loss_terms = {"term_at": lambda outputs: outputs.step}  # noqa: RUF012
+
+    def __init__(self, vocab, rngs):
+        def use(layer, x, call):
+            call.report("block_at", call.step)
+            return layer(x, call) * call.step[:, None, None]
+
+        super().__init__(lambda r: [Around(MLP(16, 8), use)], vocab, rngs)
+
+
+def test_a_run_with_lora_tells_the_step_and_a_trained_model_that_is_passed_on_keeps_its_weights(tmp_path, text):
+    settings = {"data__train": text, "model__context": 16, "steps": 3, "lora__rank": 2, "optimizer__lr": 0.05}
+    result = jaxhp.train(own.config(tmp_path, **settings), model=Stepping)
+    lines = list(map(json.loads, (tmp_path / "metrics.jsonl").open()))
+    assert [(line["block_at"], line["term_at"]) for line in lines] == [(1, 1), (2, 2), (3, 3)]
+    merged, tokens = jaxhp.load(tmp_path, model=Stepping), np.arange(16)[None]
+    np.testing.assert_allclose(merged(tokens), result.model(tokens), atol=1e-5)
+
+    assert merged.trained_steps == result.model.trained_steps == 3
+
+    trained = own.weights_of(result.model)  # its MLP has no rngs, so the first run drew that
+    assert trained["blocks.0.layer.up.lora_b"].any()
+    for more in {}, {"loss": lambda model, window: model(window.ids[None]).sum()}:
+        program = own.program({"model": lambda rngs: result.model} | more, model__vocab=257)
+        np.testing.assert_equal(tiny.logical(program, program.first_state().params), trained)
 
 
 def test_an_outer_stream_and_two_inner_ones_never_share_their_masks():

@@ -96,9 +96,43 @@ def test_lora_adapts_stock_layers_and_a_loaded_run_has_the_adapters_merged(tmp_p
     np.testing.assert_allclose(loaded(x), tuned.model(x), atol=1e-5)
 
 
+class Squashed(nnx.Linear):
+    def __call__(self, x):
+        return jnp.tanh(super().__call__(x))
+
+
+class Tied(nnx.Module):
+    def __init__(self, rngs):
+        self.first, self.second = nnx.Linear(6, 4, rngs=rngs), Squashed(4, 4, rngs=rngs)
+
+    def __call__(self, x):
+        return self.second(self.first(x)) @ self.first.kernel[...].T
+
+
+def test_an_adapter_counts_wherever_its_kernel_is_read(tmp_path):
+    result = own.train(tmp_path, settings={"lora__rank": 2, "optimizer__lr": 0.1}, model=Tied)
+    x = CHAIN["data"][0]["x"]
+    np.testing.assert_allclose(jaxhp.load(tmp_path, model=Tied)(x), result.model(x), atol=1e-5)
+    assert np.abs(result.model(x) - Tied(nnx.Rngs(0))(x)).max() > 0.05
+
+
+def test_an_average_may_begin_at_a_resume_and_a_hook_that_raises_stops_the_run_saved(tmp_path):
+    def fail(step, model):
+        raise ZeroDivisionError(step)
+
+    with pytest.raises(ZeroDivisionError, match="3"):
+        own.train(tmp_path, "fsdp=2", callbacks=[jaxhp.Hook(fail, every=3)])
+    with pytest.raises(jaxhp.InputError, match="no average"):
+        jaxhp.load(tmp_path, model=own.linear, averaged=True)
+    third = jaxhp.load(tmp_path, model=own.linear).kernel[...]
+    fourth = own.train(tmp_path, "fsdp=2", {"eval__average": 0.5}).model.kernel[...]
+    expected = np.average(jax.device_get([third, fourth]), 0, [1 + 2 + 4, 8])
+    np.testing.assert_allclose(jaxhp.load(tmp_path, model=own.linear, averaged=True).kernel[...], expected, atol=1e-7)
+
+
 def researchers_loss(model, example, step):
     y = example["y"]
-    metrics = {"at": step, "highest": jaxhp.Max(y - 10), "positive": (jnp.maximum(y, 0), y > 0)}
+    metrics = {"at": step, "highest": jaxhp.Max(y - 10), "positive": (jnp.maximum(y, 0), y > 0), "none": (y, 0)}
     return own.squared_error(model, example), metrics
 
 
@@ -112,6 +146,7 @@ def test_the_step_metrics_hooks_the_average_and_the_result_across_a_stop_and_a_f
     assert (stopped.finished, result.finished) == (False, True)
 
     last = lines(result)[-1]
+    assert last["none"] is last["val_none"] is None
     assert [line["at"] for line in lines(result)] == list(seen) == [1, 2, 3, 4] and last["val_at"] == 4
     for prefix, examples in {"": data, "val_": held_out}.items():
         y = np.array([example["y"] for example in examples])

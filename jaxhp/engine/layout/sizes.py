@@ -3,17 +3,11 @@
 import math
 from collections.abc import Iterable
 
-import jax.numpy as jnp
-
 from jaxhp.base.config.layout import Layout
-from jaxhp.core.outline import DeviceSizes, Held, Placed
+from jaxhp.core.outline import DeviceSizes, Held
 from jaxhp.core.spmd import exact_sum
 from jaxhp.engine.layout.partition import Partition
 from jaxhp.engine.step.accumulate_exactly import few_terms
-
-
-def placed(held: DeviceSizes, layout: Layout, compute: str, platform: str, kernel: str) -> Placed:
-    return Placed(layout, held, jnp.dtype(compute).itemsize, sum_bytes(layout), platform, kernel)
 
 
 def device_sizes(partition: Partition) -> DeviceSizes:

@@ -17,7 +17,7 @@ from jaxhp.core.call import Call, cast, peak
 from jaxhp.core.metrics import Mean, Means, joined
 from jaxhp.core.per_example.refusals import require_stateless
 from jaxhp.core.per_example.template import Template
-from jaxhp.core.protocols import Given
+from jaxhp.core.protocols import Given, Model
 from jaxhp.core.weights import Weights
 from jaxhp.engine.per_example.cut import why_not_cut
 from jaxhp.engine.per_example.loss import Loss, Stepped, called, means_of, require_fixed_count
@@ -43,6 +43,7 @@ class ExampleCut:
     products = staticmethod(jax.checkpoint_policies.dots_with_no_batch_dims_saveable)
 
     def __init__(self, model: nnx.Module, decorated: nnx.Module, loss: Loss, example: Example) -> None:
+        _refuse_batched_models(model)
         stepped = Stepped(example, jax.ShapeDtypeStruct((), jnp.int32))
         require_stateless(model, partial(means_of, loss), stepped)
         require_fixed_count(model, loss, stepped)
@@ -123,6 +124,16 @@ class SumOverExamples:
 def _each(part: Template, function: Any, weights: Weights, call: Call, *inputs: object) -> Any:
     assert call.seeds is not None
     return part.on_each_example(function, weights, call.seeds, call.training, *inputs)
+
+
+def _refuse_batched_models(model: nnx.Module) -> None:
+    for _, part in nnx.iter_graph(model):
+        if isinstance(part, Model) and not part.deterministic:
+            raise InputError(
+                f"loss is given, but {type(part).__name__} is a jaxhp.Model. Called by a loss, it would have no "
+                "dropout, no auxiliary losses and no mask between documents. Leave loss out and give the class "
+                "`loss_terms`, or call the model's eval() to do without those."
+            )
 
 
 def _warn_of_eval_mode(model: nnx.Module) -> None:

@@ -10,6 +10,7 @@ from jaxhp.core.metrics import Means
 from jaxhp.core.parameters import declarations, parameters
 from jaxhp.core.per_example.expressions import numbered
 from jaxhp.core.per_example.template import Template
+from jaxhp.core.protocols import Stream
 from jaxhp.core.weights import Arrays
 from jaxhp.engine.per_example.loss import Loss, Stepped, called, means_of
 from jaxhp.engine.per_example.stand_ins import (
@@ -20,7 +21,6 @@ from jaxhp.engine.per_example.stand_ins import (
     return_from_blocks,
     with_stand_ins,
 )
-from jaxhp.engine.pipeline.stages import Activations
 
 
 def why_not_cut(model: nnx.Module, loss: Loss, example: Stepped) -> str | None:
@@ -56,7 +56,7 @@ def _require_chain(model: nnx.Module, loss: Loss, example: Stepped, training: bo
         called(loss, module, example)
         return given_to_blocks(module)
 
-    def shapes(x: Activations) -> object:
+    def shapes(x: Stream) -> object:
         return jax.tree.structure(x), [leaf.shape for leaf in jax.tree.leaves(x)]
 
     inputs = jax.eval_shape(embed, parameters(outside), example)
@@ -64,7 +64,7 @@ def _require_chain(model: nnx.Module, loss: Loss, example: Stepped, training: bo
     for number, template in enumerate(templates):
         if templates.index(template) == number:
 
-            def run(params: Arrays, inputs: BlockInputs, template: Template = template) -> Activations:
+            def run(params: Arrays, inputs: BlockInputs, template: Template = template) -> Stream:
                 return inputs.pass_to(template.filled(params, 0, training))
 
             if shapes(jax.eval_shape(run, parameters(blocks_of(model)[number]), inputs)) != shapes(inputs.x):

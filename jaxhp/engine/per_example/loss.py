@@ -28,9 +28,13 @@ class Stepped(NamedTuple):
 
 
 def called(loss: Loss, model: nnx.Module, stepped: Stepped) -> Any:
-    """A loss that has an argument `step` with no default is given the step's number."""
-    wanted = inspect.signature(loss).parameters.get("step")
-    more = {"step": stepped.step} if wanted and wanted.default is wanted.empty else {}
+    """A loss that has an argument `step` is given the step's number, unless that is bound."""
+    wanted = "step" not in getattr(loss, "keywords", ()) and inspect.signature(loss).parameters.get("step")
+    if wanted and wanted.default is not wanted.empty:
+        raise InputError(
+            "loss has an argument `step` with a default. Drop that to be given the step's number, or rename it."
+        )
+    more = {"step": stepped.step} if wanted else {}
     try:
         return loss(model, stepped.example, **more)
     except (TypeError, ValueError, IndexError, KeyError) as error:

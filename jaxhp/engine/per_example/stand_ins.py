@@ -18,7 +18,7 @@ from jax import Array
 from jax.tree_util import PyTreeDef
 
 from jaxhp.core.precision.casts import is_nnx
-from jaxhp.engine.pipeline.stages import Activations
+from jaxhp.core.protocols import Stream
 
 
 class _Place(Enum):
@@ -37,14 +37,14 @@ class CannotCut(Exception):
 class BlockInputs:
     """The arguments of `block(x, *args, **kwargs)`. All but `x` are the same for every block."""
 
-    x: Activations
+    x: Stream
     floats: list[Array]  # these may have a gradient, so they pass from stage to stage with `x`
     others: list[Array]  # masks and integers, which each stage works out again
     structure: PyTreeDef = field(metadata={"static": True})
     leaves: tuple[Hashable, ...] = field(metadata={"static": True})  # each a `_Place` or a Python value
 
     @classmethod
-    def of(cls, x: Activations, further: tuple[tuple[Any, ...], dict[str, Any]]) -> "BlockInputs":
+    def of(cls, x: Stream, further: tuple[tuple[Any, ...], dict[str, Any]]) -> "BlockInputs":
         if not all(map(_is_float, jax.tree.leaves(x))):
             raise CannotCut("a block's first argument holds something other than floating arrays")
         leaves, structure = jax.tree.flatten(further, is_leaf=is_nnx)
@@ -59,7 +59,7 @@ class BlockInputs:
     def has_others(self) -> bool:
         return _Place.OTHER in self.leaves
 
-    def pass_to(self, block: nnx.Module) -> Activations:
+    def pass_to(self, block: nnx.Module) -> Stream:
         arrays = {_Place.FLOAT: iter(self.floats), _Place.OTHER: iter(self.others)}
         leaves = [next(arrays[leaf]) if isinstance(leaf, _Place) else leaf for leaf in self.leaves]
         args, kwargs = jax.tree.unflatten(self.structure, leaves)
@@ -90,7 +90,7 @@ def given_to_blocks(model: nnx.Module) -> BlockInputs:
     return last.inputs
 
 
-def return_from_blocks(model: nnx.Module, y: Activations) -> None:
+def return_from_blocks(model: nnx.Module, y: Stream) -> None:
     """Makes the last stand-in return `y`."""
     blocks_of(model)[-1].result = nnx.data(y)  # type: ignore[attr-defined]
 
@@ -100,7 +100,7 @@ class BlockOutput:
     """What a stand-in returns in place of an array. The next one is all that can use it."""
 
     number: int
-    x: Activations  # as the first block got it
+    x: Stream  # as the first block got it
     further: tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -108,9 +108,9 @@ class _StandIn(nnx.Module):
     def __init__(self, number: int, is_last: bool) -> None:
         self.number, self.is_last = number, is_last
         self.inputs: BlockInputs | None = nnx.data(None)
-        self.result: Activations = nnx.data(None)
+        self.result: Stream = nnx.data(None)
 
-    def __call__(self, x: Activations, /, *args: Any, **kwargs: Any) -> Activations:
+    def __call__(self, x: Stream, /, *args: Any, **kwargs: Any) -> Stream:
         if self.number > 0:
             if not isinstance(x, BlockOutput) or x.number != self.number - 1:
                 raise CannotCut(f"blocks.{self.number} is not called on the result of blocks.{self.number - 1}")

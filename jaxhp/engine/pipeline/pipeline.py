@@ -20,12 +20,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxhp.core.metrics import Means
+from jaxhp.core.protocols import Stream
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.ordering import Order
 from jaxhp.core.weights import Arrays, Weights, masters
 from jaxhp.engine.pipeline.pullbacks import Saved, SavedPasses
 from jaxhp.engine.pipeline.schedule import PipelineSchedule, Ticks
-from jaxhp.engine.pipeline.stages import Activations, Microbatch, Statistics
+from jaxhp.engine.pipeline.stages import Microbatch, Statistics
 from jaxhp.engine.pipeline.tick import Tick
 from jaxhp.engine.task import Stages
 
@@ -38,8 +39,8 @@ Tree = TypeVar("Tree")
 class _Carry(NamedTuple, Generic[Sums]):
     """What one tick leaves to the next."""
 
-    x: Activations  # from the stage before
-    dy: Activations  # from the stage after
+    x: Stream  # from the stage before
+    dy: Stream  # from the stage after
     ring: Saved  # the activations of the forward passes that still wait for their backward pass
     sums: Sums
 
@@ -94,7 +95,7 @@ class Pipeline:
         passes = SavedPasses(self._model.stage, self._stage_inputs, schedule.ring_size, self._model.runs_user_code)
 
         @jax.jit
-        def head_gradient(shared: Weights, y: Activations, microbatch: Microbatch) -> tuple[Means, Arrays, Activations]:
+        def head_gradient(shared: Weights, y: Stream, microbatch: Microbatch) -> tuple[Means, Arrays, Stream]:
             loss, pullback, means = jax.vjp(
                 lambda *args: self._head(*args, microbatch, factor), shared, y, has_aux=True
             )
@@ -102,11 +103,11 @@ class Pipeline:
             return means, masters(d_shared), dy
 
         @jax.jit
-        def embed_gradient(shared: Weights, dx: Activations, microbatch: Microbatch) -> Arrays:
+        def embed_gradient(shared: Weights, dx: Stream, microbatch: Microbatch) -> Arrays:
             _, pullback = jax.vjp(lambda shared: self._embed(shared, microbatch), shared)
             return masters(*pullback(dx))
 
-        def backward(tick: Tick, saved: Saved, dy: Activations) -> tuple[Activations, Arrays, list[Arrays]]:
+        def backward(tick: Tick, saved: Saved, dy: Stream) -> tuple[Stream, Arrays, list[Arrays]]:
             """Returns `dy` for the next tick, the embedding's gradient and the chunks'."""
             work = tick.backward_work
             d_chunk, dx = tick.on_work(
@@ -151,8 +152,8 @@ class Pipeline:
         return order.next((carry.sums, means, statistics))
 
     def _forward(
-        self, tick: Tick, carry: _Carry[Sums], stage: Callable[..., tuple[tuple[Activations, Array], Statistics, Saved]]
-    ) -> tuple[_Carry[Sums], Activations, Statistics, Saved]:
+        self, tick: Tick, carry: _Carry[Sums], stage: Callable[..., tuple[tuple[Stream, Array], Statistics, Saved]]
+    ) -> tuple[_Carry[Sums], Stream, Statistics, Saved]:
         """Embeds a new microbatch, runs this stage's chunk, and sends its output `y` to the next stage."""
         work = tick.forward_work
         x = tick.at_entry(self._embed, self._shared, otherwise=carry.x)

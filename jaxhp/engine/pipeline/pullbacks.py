@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxhp.core.protocols import Stream
 from jaxhp.core.spmd.collectives import active, varying_axes
 from jaxhp.core.spmd.one_device import retype
 from jaxhp.core.weights import Arrays, Weights, masters
-from jaxhp.engine.pipeline.stages import Activations, Statistics
+from jaxhp.engine.pipeline.stages import Statistics
 
 Saved = list[Array]  # what a backward pass needs of its forward pass
-Outputs = tuple[Activations, Array]  # a stage's `y` and its own loss
+Outputs = tuple[Stream, Array]  # a stage's `y` and its own loss
 
 
 class SavedPasses:
@@ -39,7 +40,7 @@ class SavedPasses:
         self.backward = jax.jit(self._backward)
         (_, self._own_loss), _, self._example, self._constants = self._traced(*example)
 
-    def forward(self, weights: list[Weights], x: Activations, *position: Array) -> tuple[Outputs, Statistics, Saved]:
+    def forward(self, weights: list[Weights], x: Stream, *position: Array) -> tuple[Outputs, Statistics, Saved]:
         """The stage's outputs and statistics, and the activations that `backward` needs."""
         return self._traced(weights, x, *position)[:3]
 
@@ -55,9 +56,7 @@ class SavedPasses:
         fetched = (lax.dynamic_index_in_dim(entries, index, keepdims=False) for entries in ring)
         return [retype(leaf, varying_axes(like)) for leaf, like in zip(fetched, self._example, strict=True)]
 
-    def _split(
-        self, weights: list[Weights], x: Activations, *position: Array
-    ) -> tuple[Outputs, Statistics, Saved, Saved]:
+    def _split(self, weights: list[Weights], x: Stream, *position: Array) -> tuple[Outputs, Statistics, Saved, Saved]:
         outputs, pullback, statistics = jax.vjp(lambda *args: self._stage(*args, *position), weights, x, has_aux=True)
         leaves, self._structure = jax.tree.flatten(pullback)
         weight_places = {id(leaf): place for place, leaf in enumerate(jax.tree.leaves(weights))}
@@ -73,9 +72,7 @@ class SavedPasses:
             kept[kind].append(leaf)
         return outputs, statistics, kept["saved"], kept["constants"]
 
-    def _backward(
-        self, weights: list[Weights], saved: Saved, dy: Activations, factor: Array
-    ) -> tuple[list[Arrays], Activations]:
+    def _backward(self, weights: list[Weights], saved: Saved, dy: Stream, factor: Array) -> tuple[list[Arrays], Stream]:
         """The gradients of the weights and of `x`, given that of `y`. The stage's own loss counts `factor` times."""
         kept = {"weights": jax.tree.leaves(weights), "saved": saved, "constants": self._constants}
         pullback = jax.tree.unflatten(self._structure, [kept[kind][place] for kind, place in self._sources])

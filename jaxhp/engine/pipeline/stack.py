@@ -12,12 +12,13 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 
+from jaxhp.core.protocols import Stream
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd import noise
 from jaxhp.core.weights import Weights, due_with, masters
 from jaxhp.engine.layout.partition import Partition
 from jaxhp.engine.layout.slots import numbered
-from jaxhp.engine.pipeline.stages import Activations, Statistics
+from jaxhp.engine.pipeline.stages import Statistics
 
 Kind = TypeVar("Kind")
 Extras: TypeAlias = Any  # a pytree of arrays that every block is given, and that has no gradient
@@ -49,7 +50,7 @@ class Stack(Generic[Kind]):
         self,
         partition: Partition,
         kinds: Sequence[Kind],
-        block: Callable[[Kind, Weights, Activations, Array, Extras], tuple[Activations, Statistics]],
+        block: Callable[[Kind, Weights, Stream, Array, Extras], tuple[Stream, Statistics]],
         products: Keep,
         has_user_code: bool,
     ) -> None:
@@ -64,11 +65,11 @@ class Stack(Generic[Kind]):
         self._blocks = {first: jax.jit(partial(block, kinds[first])) for first in set(self._first_alike.tolist())}
 
     def run(
-        self, slots: list[Weights], x: Activations, chunk: Array, seeds: Array, extras: Extras
-    ) -> tuple[Activations, Statistics]:
+        self, slots: list[Weights], x: Stream, chunk: Array, seeds: Array, extras: Extras
+    ) -> tuple[Stream, Statistics]:
         """Passes `x` through this stage's chunk number `chunk`, whose weights are `slots`."""
 
-        def through_slots(x: Activations, row: tuple[list[Weights], Array]) -> tuple[Activations, Statistics]:
+        def through_slots(x: Stream, row: tuple[list[Weights], Array]) -> tuple[Stream, Statistics]:
             weights, layers = list(row[0]), row[1]
             reported = []
             for slot in range(len(weights)):
@@ -94,7 +95,7 @@ class Stack(Generic[Kind]):
         layout = self._partition.layout
         return layout.recompute != "none" or layout.mesh.pipe > 1 or layout.zero_stage > 1 or layout.exact
 
-    def _slot(self, slot: int) -> Callable[..., tuple[Activations, Statistics]]:
+    def _slot(self, slot: int) -> Callable[..., tuple[Stream, Statistics]]:
         """All stages run one program, so one call serves several layers. It switches on the layer's kind.
 
         Layer -1 pads a short chunk, and returns its input.
@@ -102,9 +103,7 @@ class Stack(Generic[Kind]):
         layers = self._partition.layers[..., slot]
         branches = np.unique(self._first_alike[layers[layers >= 0]])
 
-        def run(
-            weights: Weights, x: Activations, layer: Array, seeds: Array, extras: Extras
-        ) -> tuple[Activations, Statistics]:
+        def run(weights: Weights, x: Stream, layer: Array, seeds: Array, extras: Extras) -> tuple[Stream, Statistics]:
             inputs = (weights, x)
             if layers.min() < 0:  # at a padding layer's zero weights its gradient may be NaN
                 inputs = _with_gradient_if(layer >= 0, weights, x)
@@ -130,17 +129,17 @@ def _like_all(everyones: Sequence[Statistics], own: Statistics) -> Statistics:
     return Statistics(*(dict(ChainMap(*parts)) for parts in zip(own, *zeros, strict=True)))
 
 
-def _switch(number: Array, blocks: Sequence[Callable[..., Any]], *arguments: Any) -> tuple[Activations, Statistics]:
+def _switch(number: Array, blocks: Sequence[Callable[..., Any]], *arguments: Any) -> tuple[Stream, Statistics]:
     everyones = [block(*arguments)[1] for block in blocks]  # only their types are used
 
-    def run(block: Callable[..., Any], *arguments: Any) -> tuple[Activations, Statistics]:
+    def run(block: Callable[..., Any], *arguments: Any) -> tuple[Stream, Statistics]:
         y, statistics = block(*arguments)
         return y, _like_all(everyones, statistics)
 
     return lax.switch(number, [partial(run, block) for block in blocks], *arguments)
 
 
-def _with_gradient_if(condition: Array, weights: Weights, x: Activations) -> tuple[Weights, Activations]:
+def _with_gradient_if(condition: Array, weights: Weights, x: Stream) -> tuple[Weights, Stream]:
     gated, x = _gate(condition, (masters(weights), x))
     return {name: replace(weight, master=gated[name]) for name, weight in weights.items()}, x
 

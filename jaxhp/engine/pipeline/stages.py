@@ -1,12 +1,10 @@
 """What enters the pipeline, passes along it, and is reported by its blocks."""
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from jax import Array
 
 from jaxhp.core.metrics import Means
-
-Activations: TypeAlias = Any  # what passes from block to block: a pytree of floating arrays, each [example, ...]
 
 
 class Microbatch(NamedTuple):

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxhp.core.protocols import Stream
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.ordering import Order
 from jaxhp.core.weights import Weights
 from jaxhp.engine.pipeline.schedule import PipelineSchedule, Ticks, Work
-from jaxhp.engine.pipeline.stages import Activations, Microbatch
+from jaxhp.engine.pipeline.stages import Microbatch
 
 Tree = TypeVar("Tree")
 
@@ -44,32 +45,30 @@ class Tick:
     def microbatch(self, number: Array) -> Microbatch:
         return self._order.given(jax.tree.map(lambda leaf: leaf[number], self._microbatches))
 
-    def at_entry(
-        self, embed: Callable[[Weights, Microbatch], Activations], shared: Weights, otherwise: Activations
-    ) -> Activations:
+    def at_entry(self, embed: Callable[[Weights, Microbatch], Stream], shared: Weights, otherwise: Stream) -> Stream:
         """This stage's input: `embed(shared, microbatch)` if a microbatch enters the pipeline here and now."""
         shared, microbatch = self.in_turn(shared), self.microbatch(self._row.forward.microbatch[0])
         x = self._order.done(_when(self._table.embeds, self._row.embeds, lambda: embed(shared, microbatch)))
         return self._on_stage(0, self._row.embeds, x, otherwise)
 
-    def at_head(self, head: Callable[..., Tree], shared: Weights, y: Activations) -> Tree:
+    def at_head(self, head: Callable[..., Tree], shared: Weights, y: Stream) -> Tree:
         """`head(shared, the last stage's y, microbatch)` if a microbatch leaves the last stage now, or else zeros."""
         return self._at_end(-1, self._table.heads, self._row.heads, self._row.forward, head, shared, y)
 
-    def at_return(self, embed_gradient: Callable[..., Tree], shared: Weights, dx: Activations) -> Tree:
+    def at_return(self, embed_gradient: Callable[..., Tree], shared: Weights, dx: Stream) -> Tree:
         """The same for a backward pass that leaves the first stage."""
         return self._at_end(0, self._table.returns, self._row.returns, self._row.backward, embed_gradient, shared, dx)
 
-    def into_last_stage(self, dy: Activations, otherwise: Activations) -> Activations:
+    def into_last_stage(self, dy: Stream, otherwise: Stream) -> Stream:
         """`dy` on the last stage if the head has just run."""
         return self._on_stage(-1, self._row.heads, dy, otherwise)
 
-    def on_work(self, work: Work, phase: Callable[..., Tree], chunk: list[Weights], *inputs: Activations) -> Tree:
+    def on_work(self, work: Work, phase: Callable[..., Tree], chunk: list[Weights], *inputs: Stream) -> Tree:
         """`phase(chunk, *inputs)`, or zeros if this stage is idle."""
         results = phase(self.in_turn(chunk), *self._order.next(inputs))
         return self.unless_idle(work, self._order.done(results))
 
-    def send(self, x: Activations, by: int) -> Activations:
+    def send(self, x: Stream, by: int) -> Stream:
         """Sends `x` on by that many stages, and returns what arrives."""
         pairs = [(stage, (stage + by) % self._stages) for stage in range(self._stages)]
         return self._order.run(partial(_across_stages, lambda part: lax.ppermute(part, "pipe", pairs)), x)
@@ -102,7 +101,7 @@ class Tick:
         work: Work,
         phase: Callable[..., Tree],
         shared: Weights,
-        x: Activations,
+        x: Stream,
     ) -> Tree:
         """Runs a phase of the shared weights on every stage, on the `x` of the first or last one."""
         shared, x, microbatch = self.in_turn(shared), self._order.next(x), self.microbatch(work.microbatch[stage])
@@ -114,13 +113,13 @@ class Tick:
         results = _when(ticks, now, lambda: phase(shared, _across_stages(broadcast, x), microbatch))
         return self._order.done(results)
 
-    def _on_stage(self, stage: int, now: Array, x: Activations, otherwise: Activations) -> Activations:
+    def _on_stage(self, stage: int, now: Array, x: Stream, otherwise: Stream) -> Stream:
         if self._stages == 1:
             return x
         return jax.tree.map(partial(jnp.where, now & (self._stage == stage % self._stages)), x, otherwise)
 
 
-def _across_stages(send: Callable[[Array], Array], x: Activations) -> Activations:
+def _across_stages(send: Callable[[Array], Array], x: Stream) -> Stream:
     """Links between stages are slow, so devices that hold copies of an array each send a share, and gather after."""
 
     def send_array(array: Array) -> Array:

@@ -84,7 +84,7 @@ def gradients(
     counts = tokens and {"tokens": tokens[0], "target_tokens": tokens[1]}
     require_metric_names([*statistics.sums, *means], taken=tuple(counts or ()))
     require_metric_names(means, taken=tuple(statistics.sums))
-    metrics = {name: mean.value for name, mean in means.items()}
+    metrics = {name: jnp.where(mean.count == 0, jnp.nan, mean.value) for name, mean in means.items()}
     return mean_gradients, Measured(loss.value, metrics, statistics, loss.count != 0, counts)  # type: ignore[arg-type]
 
 

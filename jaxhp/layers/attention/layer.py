@@ -88,6 +88,7 @@ class Attention(Layer):
         inward = partial(Dense, use_bias, std, rngs, width=width)
         self.query, self.key, self.value = inward(heads=queries), inward(heads=keys), inward(heads=keys)
         self.out = Dense(use_bias if out_bias is None else out_bias, out_std, rngs, heads=queries, width=width)
+        self.out.writes_stream = True
         norm = partial(HeadNorm, self.head_width, *(qk_norm if isinstance(qk_norm, tuple) else ()), rngs=rngs)
         self.query_norm: HeadNorm | None = norm() if qk_norm else None
         self.key_norm: HeadNorm | None = norm() if qk_norm else None

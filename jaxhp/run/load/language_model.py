@@ -20,14 +20,15 @@ from jaxhp.base.errors import InputError
 from jaxhp.base.files.paths import local_folder
 from jaxhp.base.runtime.devices import device_memory, find_devices, make_mesh
 from jaxhp.base.runtime.host import settings_restored
-from jaxhp.core.parameters import bind, parameters
+from jaxhp.core.parameters import parameters
+from jaxhp.core.protocols import Model
 from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.find.defaults import data_defaults, kinds_of
 from jaxhp.data.find.sources import open_windows
 from jaxhp.engine.generate import generate
 from jaxhp.engine.layout.reshard import Read, read_stored
 from jaxhp.models.architecture import resolve_architecture
-from jaxhp.models.gpt import GPT, types_of
+from jaxhp.models.gpt import types_of
 from jaxhp.run.load.completion import Completion
 from jaxhp.run.load.export import Export
 from jaxhp.run.load.generation import sampling_of, tokens_of
@@ -74,7 +75,7 @@ class LanguageModel:
 
     @cached_property
     @settings_restored()
-    def module(self) -> GPT:
+    def module(self) -> Model:
         """The Flax NNX model on one device: `module(tokens)` gives logits. A run's adapters are merged into it.
 
         `evaluate`, `sample` and `export` all use the weights that it holds, also after they are changed.
@@ -280,10 +281,10 @@ class LanguageModel:
                 export.write_model(out, partial(on_host, read))
         return out
 
-    def _module_on(self, mesh: str) -> GPT:
+    def _module_on(self, mesh: str) -> Model:
         program = self._program({"mesh": mesh, "precision.compute": "float32"})
         with self._reading() as read:
-            return bind(GPT(self.architecture), optax.tree.cast(read(program.resharder.logical), jnp.float32))
+            return program.model.with_weights(optax.tree.cast(read(program.resharder.logical), jnp.float32))
 
     def _mesh_that_fits(self) -> str | None:
         """None if one device will do."""

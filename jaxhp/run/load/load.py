@@ -16,12 +16,12 @@ from jaxhp.base.runtime.devices import find_devices, make_mesh
 from jaxhp.base.runtime.host import settings_restored
 from jaxhp.core.build import with_vocab, without_weights
 from jaxhp.core.parameters import constants, parameters
-from jaxhp.core.per_example.template import Template
 from jaxhp.run.load.language_model import LanguageModel
 from jaxhp.run.load.model_source import ModelSource, find_model
 from jaxhp.run.load.weights import ModelWeights
 from jaxhp.run.settings.recipe import outline_of
-from jaxhp.run.setup.own import parts_of
+from jaxhp.run.setup.model import for_inference
+from jaxhp.run.setup.own import check_builder, parts_of
 from jaxhp.run.store.checkpoints import require_same_constants
 
 
@@ -61,6 +61,8 @@ def load(
     name, model = (model, None) if source is None else (source, model)
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"load is given {name!r:.60}, but needs the path or the name of a model first.")
+    if "model" in parts_of(model):
+        check_builder(model)
     found = replace(find_model(name), averaged=averaged)
     try:
         if averaged and not (found.manifest and "average" in found.manifest.checksums):
@@ -86,4 +88,5 @@ def _own_module(source: ModelSource, model: Any, platform: str) -> nnx.Module:
     like = {
         name: jax.ShapeDtypeStruct(one.shape, jnp.float32, sharding=whole) for name, one in parameters(module).items()
     }
-    return Template(module).filled(optax.tree.cast(weights.read(like), jnp.float32), 0, training=False)
+    step = source.manifest.step if source.manifest else 0
+    return for_inference(module, optax.tree.cast(weights.read(like), jnp.float32), step)

@@ -252,7 +252,8 @@ class Loop:
             self._record_until(0)
             with cluster.no_timeout():
                 for hook in () if self.rollback else due:
-                    model = self.program.module(self.state.params, self.program.unstack_frozen(self.state.frozen))
+                    frozen = self.program.unstack_frozen(self.state.frozen)
+                    model = self.program.module(self.state.params, frozen, self.step)
                     with self._failing_later():
                         hook.function(self.step, model)
             self.clock = time.perf_counter()

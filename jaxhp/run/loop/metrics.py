@@ -75,7 +75,7 @@ def _over_layers(metric: Metric) -> SupportsFloat:
     """Of those that report it."""
     values, counts = (np.asarray(part)[np.asarray(metric.count) != 0] for part in metric)
     if not len(values):
-        return 0.0
+        return math.nan
     return values.max() if isinstance(metric, Max) else (values / counts).mean()
 
 

@@ -5,10 +5,12 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import cache
 
+import jax.numpy as jnp
+
 from jaxhp.base.config.layout import Layout, accumulations
-from jaxhp.core.outline import Placed
+from jaxhp.core.outline import DeviceSizes, Placed
 from jaxhp.engine.layout.partition import Partition
-from jaxhp.engine.layout.sizes import device_sizes, placed
+from jaxhp.engine.layout.sizes import device_sizes, sum_bytes
 from jaxhp.engine.step.memory import state_memory, traced_memory
 from jaxhp.engine.step.traced import trace_step
 from jaxhp.layers.attention.kernels import Kernels, workspace_of
@@ -24,8 +26,12 @@ ALLOWED = 0.85  # of the capacity, since the estimate may be too low
 def placed_model(recipe: Recipe, model: BuiltModel, kernels: Kernels) -> Placed:
     """For the formulas of a model that has them, whose layers all have one kernel."""
     kernel = next((kernel.name for kernel in kernels.values()), "blockwise")
-    held = device_sizes(Partition(model.declared, recipe.layout))
-    return placed(held, recipe.layout, recipe.compute, recipe.platform, kernel)
+    return placed(recipe, recipe.layout, device_sizes(Partition(model.declared, recipe.layout)), kernel)
+
+
+def placed(recipe: Recipe, layout: Layout, held: DeviceSizes, kernel: str) -> Placed:
+    size, averages = jnp.dtype(recipe.compute).itemsize, bool(recipe.config.eval.average)
+    return Placed(layout, held, size, sum_bytes(layout), recipe.platform, kernel, averages)
 
 
 def fit_microbatch(

@@ -50,12 +50,10 @@ def recipe_for(
     from jaxhp.run.setup.model import BuiltModel
 
     model, where = BuiltModel(recipe, own), (recipe.layout, recipe.compute)
-    kernels = {
-        shape: kernel_on(device, shape, *where)
-        if isinstance(device, Chip)
-        else choose_kernel(shape, *where, recipe.platform, device)
-        for shape in dict.fromkeys(model.attention().values())
-    }
+    if isinstance(device, Chip):
+        kernels = model.kernels(lambda shape: kernel_on(device, shape, *where))
+    else:
+        kernels = model.kernels(lambda shape: choose_kernel(shape, *where, recipe.platform, device))
     if not recipe.layout.exact:
         return fit_microbatch(recipe, own, model, kernels, capacity, merged.inherited)
     tried = [
@@ -128,6 +126,5 @@ def _placed(recipe: Recipe, own: OwnParts, device: jax.Device) -> Placed:
     chip, model = find_chip(device.device_kind), BuiltModel(recipe, own)
     # Trying a kernel would compile it, so an unknown accelerator is taken to have the leaner one.
     lean = Kernel({"cpu": "blockwise", "gpu": "cudnn", "tpu": "splash"}[device.platform])
-    shapes = model.attention().values()
-    kernels = {shape: kernel_on(chip, shape, recipe.layout, recipe.compute) if chip else lean for shape in shapes}
+    kernels = model.kernels(lambda shape: kernel_on(chip, shape, recipe.layout, recipe.compute) if chip else lean)
     return placed_model(recipe, model, kernels)

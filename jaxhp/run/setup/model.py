@@ -2,29 +2,33 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import cast
+from itertools import chain
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import Array
+from jax.interpreters import partial_eval
 
 from jaxhp.base.errors import InputError
 from jaxhp.base.names import split_name
 from jaxhp.core.batches import Batch, Rows
 from jaxhp.core.build import initial_parameters, with_vocab, without_weights
-from jaxhp.core.parameters import constants, declarations, layers_of
+from jaxhp.core.parameters import constants, declarations, layers_of, parameters
 from jaxhp.core.per_example.template import Template
 from jaxhp.core.precision.casting import decorate
 from jaxhp.core.precision.policy import FLOAT32, Rule, dtype_policy, layer_rule
-from jaxhp.core.protocols import Model, Objective
+from jaxhp.core.protocols import Call, Model, Objective, forward
 from jaxhp.core.weights import Arrays
 from jaxhp.data.sampling.examples import Examples
 from jaxhp.engine.cut import Cut, ModelCut, weight_names
 from jaxhp.engine.per_example.adapter import ExampleCut, SumOverExamples
+from jaxhp.engine.per_example.loss import Stepped, means_of
 from jaxhp.engine.task import Task
 from jaxhp.layers import Attention, AttentionShape, Logits
-from jaxhp.layers.attention.kernels import Kernel
+from jaxhp.layers.attention.kernels import Kernel, Kernels
 from jaxhp.layers.lora import add_adapters
 from jaxhp.objectives.next_token import NextToken, window
 from jaxhp.run.settings.recipe import Recipe
@@ -34,6 +38,14 @@ from jaxhp.run.setup.own import OwnParts
 Choose = Callable[[AttentionShape], Kernel]
 
 _OUTSIDE_THE_LAYERS = Rule(FLOAT32, FLOAT32, "outside jaxhp.layers")
+
+
+def for_inference(module: nnx.Module, weights: Arrays, step: int) -> Any:
+    """A copy with these whole parameters, by name, which are those after that `step`."""
+    copy = Template(module).filled(weights, 0, training=False)
+    if isinstance(copy, Model):
+        copy.trained_steps = step
+    return copy
 
 
 class BuiltModel:
@@ -84,7 +96,10 @@ class BuiltModel:
             path: one._replace(windows=tuple(sorted(windows[one._replace(windows=())]))) for path, one in shapes.items()
         }
 
-    def task(self, kernels: dict[AttentionShape, Kernel], audits: bool = False) -> Task:
+    def kernels(self, choose: Choose) -> Kernels:
+        return {shape: choose(shape) for shape in dict.fromkeys(self.attention().values())}
+
+    def task(self, kernels: Kernels, audits: bool = False) -> Task:
         recipe, own = self._recipe, self._own
         cut: Cut
         if own.loss:
@@ -93,6 +108,8 @@ class BuiltModel:
             cut = ExampleCut(self.module, self._decorated(), own.loss, example)
         else:
             cut = ModelCut(self._configured(kernels), self._stream_dtype(), audits)
+            if own.model is not None:
+                self._require_all_read()
         values = partial(initial_parameters, self.build)
         return Task(cut, self.objective, self.declared, self.policy, values, recipe.layout, recipe.platform, audits)
 
@@ -100,19 +117,52 @@ class BuiltModel:
     def objective(self) -> Objective:
         own, text = self._own, self._recipe.model.text
         if text:
-            return SumOverExamples(window(text)) if own.loss else NextToken(text, own.loss_terms)
+            return (
+                SumOverExamples(window(text))
+                if own.loss
+                else NextToken(text, {**own.loss_terms, **cast(Model, self.module).loss_terms})
+            )
         assert own.data is not None
         row: Batch = Rows(Examples(own.data, "data").first, np.zeros((), bool))
         return SumOverExamples(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), row))
 
-    def with_weights(self, weights: Arrays) -> nnx.Module:
-        """The Flax model with these whole parameters, by name, ready for inference."""
-        return Template(self.module).filled(weights, 0, training=False)
+    def with_weights(self, weights: Arrays, step: int = 0) -> Any:
+        return for_inference(self.module, weights, step)
+
+    def plain_loss(self, model: Any, batch: Batch, step: Array) -> tuple[Array, list[Array]]:
+        """What is minimized for a batch of one example, on one device: the objective, and what the blocks add to it."""
+        objective, given = self.objective, self.objective.given(batch)
+        if self._own.loss:
+            stepped = jax.tree.map(lambda leaf: leaf[0], Stepped(given.inputs, step))
+            return jnp.stack(means_of(self._own.loss, model, stepped)["loss"]), []
+        call = Call(objective.length, True, step, jnp.zeros(1, jnp.uint32), given.documents, given.real, reports={})
+        loss, _ = objective(forward(model, given.inputs, call), batch, call, jnp.float32(1))
+        reports = chain.from_iterable((call.reports or {}).values())
+        return loss, [found * weight for found, weight in reports if not isinstance(found, tuple)]
+
+    @property
+    def plain_inputs(self) -> tuple[Batch, jax.ShapeDtypeStruct]:
+        """The types of that `batch` and `step`."""
+        batch = jax.tree.map(lambda row: row.update(shape=(1, *row.shape)), self.objective.example)
+        return batch, jax.ShapeDtypeStruct((1,), jnp.int32)
+
+    def _require_all_read(self) -> None:
+        """jaxhp calls a `Model`'s parts itself, so layers that are not among its `blocks` could go unnoticed."""
+        template, params = Template(self.module), parameters(self.module)
+        loss = jax.make_jaxpr(lambda params, *more: self.plain_loss(template.filled(params, 0, True), *more))
+        traced = loss(params, *self.plain_inputs)
+        _, is_read = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))
+        for name, read in zip(sorted(params), is_read, strict=False):
+            if self.declared[name].trains and not read:
+                raise InputError(
+                    f"nothing in the loss reads {name}. jaxhp calls embed, each of the list named `blocks`, and "
+                    "read_out. Use it in one of those, or name it in freeze."
+                )
 
     def _decorated(self) -> nnx.Module:
         return self.module if self._recipe.compute == "float32" else decorate(nnx.clone(self.module), *self._rules)
 
-    def _configured(self, kernels: dict[AttentionShape, Kernel]) -> Model:
+    def _configured(self, kernels: Kernels) -> Model:
         """jaxhp's layers follow the dtype policy by their `Weight`s. This tells them the rest."""
         model, shapes = nnx.clone(self.module), self.attention()
         layers = dict(layers_of(model))
@@ -128,6 +178,8 @@ class BuiltModel:
 
     def _stream_dtype(self) -> np.dtype:
         """The residual stream has one dtype: float32 if any of the blocks' layers writes to it in float32."""
-        writers = [name for name in self.policy if name.endswith((".out.kernel", ".down.kernel"))]
-        is_wide = any(self.policy[name].compute == FLOAT32 and split_name(name)[0] is not None for name in writers)
+        in_blocks = {path: layer for path, layer in layers_of(self.module) if split_name(path)[0] is not None}
+        writers = tuple(f"{path}." for path, layer in in_blocks.items() if layer.writes_stream)
+        asked = (name for name, rule in self.policy.items() if rule.reason.startswith(("keep-fp32", "fp32_scope")))
+        is_wide = any(name.startswith(writers) and len(self.declared[name].shape) > 1 for name in asked)
         return FLOAT32 if is_wide else jnp.dtype(self._recipe.compute)

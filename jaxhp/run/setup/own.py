@@ -30,7 +30,7 @@ class OwnParts:
 
     def __post_init__(self) -> None:
         if "model" in parts_of(self.model):
-            _check_builder(self.model)
+            check_builder(self.model)
             if self.loss is not None and not callable(self.loss):
                 raise InputError(f"loss is {self.loss!r:.60}, but must be a function `loss(model, example)`.")
         elif self.loss is not None:
@@ -47,8 +47,8 @@ class OwnParts:
 
     @property
     def loss_terms(self) -> Mapping[str, Any]:
-        """Those that the builder adds to the next-token loss."""
-        return getattr(self.model, "loss_terms", {})
+        """Those that are added to a built-in model's."""
+        return self.model.loss_terms if "loss_terms" in parts_of(self.model) else {}  # type: ignore[union-attr]
 
     @property
     def names(self) -> frozenset[str]:
@@ -79,7 +79,7 @@ def parts_of(model: Any) -> frozenset[str]:
     return frozenset() if model is None else getattr(model, "replaced", frozenset({"model"}))
 
 
-def _check_builder(model: Any) -> None:
+def check_builder(model: Any) -> None:
     from flax import nnx
 
     if isinstance(model, nnx.Module):

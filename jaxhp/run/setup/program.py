@@ -43,7 +43,7 @@ class Program(Engine):
             return choose_kernel(shape, recipe.layout, recipe.compute, recipe.platform, mesh.local_devices[0])
 
         config, self.recipe, self.model = recipe.config, recipe, BuiltModel(recipe, own)
-        self.kernels = {shape: (choose or tried)(shape) for shape in dict.fromkeys(self.model.attention().values())}
+        self.kernels = self.model.kernels(choose or tried)
         scale = LossScale.create(
             recipe.scale_mode, **config.precision.loss_scale.model_dump(exclude={"mode", "max_skips"})
         )
@@ -52,10 +52,10 @@ class Program(Engine):
         )
         super().__init__(self.model.task(self.kernels, audits), settings, mesh, own.optimizer)
 
-    def module(self, params: Arrays, frozen: Arrays | None = None) -> nnx.Module:
+    def module(self, params: Arrays, frozen: Arrays | None = None, step: int = 0) -> nnx.Module:
         """The Flax model in float32, still sharded over the mesh. `params` are in stored form, and `frozen` by name."""
         trained = cluster.call(self.resharder.unstack, params)
-        return self.model.with_weights(trained | optax.tree.cast(frozen or {}, jnp.float32))
+        return self.model.with_weights(trained | optax.tree.cast(frozen or {}, jnp.float32), step)
 
     def unstack_frozen(self, stored: Arrays) -> Arrays:
         """By name, as the devices hold them."""

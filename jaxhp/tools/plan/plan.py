@@ -102,7 +102,7 @@ def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
         warn(f"{chip.name} has no fast {recipe.compute}, which the time ignores. Change --precision.compute.")
     # A fused kernel hides its products, so attention is counted in blockwise form.
     program, layout, costs = abstract_program(recipe, own), recipe.layout, recipe.costs
-    step, kernels = trace_step(program), {shape: _chooser(recipe, chip)(shape) for shape in program.kernels}
+    step, kernels = trace_step(program), program.model.kernels(_chooser(recipe, chip))
     counts = count_step(step)
     by_collective = {axis: counts.by_axis(axis) for axis in AXES}
 

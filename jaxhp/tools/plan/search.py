@@ -12,10 +12,10 @@ from jaxhp.base.config.settings import BatchSettings, ParallelSettings
 from jaxhp.base.errors import InputError
 from jaxhp.core.outline import Costs, DeviceSizes
 from jaxhp.engine.layout.partition import Partition
-from jaxhp.engine.layout.sizes import device_sizes, placed
+from jaxhp.engine.layout.sizes import device_sizes
 from jaxhp.layers.attention.kernels import kernel_on
 from jaxhp.run.settings.recipe import Recipe
-from jaxhp.run.setup.fitting import ALLOWED, MOST_TOKENS
+from jaxhp.run.setup.fitting import ALLOWED, MOST_TOKENS, placed
 from jaxhp.run.setup.model import BuiltModel
 from jaxhp.run.setup.own import BUILT_IN
 from jaxhp.tools.plan.figures import SearchRow
@@ -77,7 +77,7 @@ def search(recipe: Recipe, chip: Chip, devices: int, pinned: Flat) -> list[Candi
         key = (layout.mesh, layout.interleave, layout.zero > 1, layout.unroll)
         if key not in sizes:
             sizes[key] = device_sizes(Partition(model.declared, layout))
-        there = placed(sizes[key], layout, compute, chip.platform, kernel_on(chip, shape, layout, compute).name)
+        there = placed(recipe, layout, sizes[key], kernel_on(chip, shape, layout, compute).name)
         seconds = estimate_seconds(approximate_counts(costs, there), costs, there, chip, compute)
         memory = costs.memory(there)["total"]
         found.append(Candidate(layout, memory, seconds))

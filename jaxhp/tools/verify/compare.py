@@ -21,6 +21,7 @@ from jaxhp.run.setup.program import Program
 
 STEPS = 3
 LOSS_TOLERANCE, LEAF_TOLERANCE, GLOBAL_TOLERANCE = 1e-5, 1e-4, 1e-7
+REPORT_TOLERANCE = 1e-2  # rounding can move a token across a threshold, which changes a share by a whole step
 MUON_TOLERANCE = 1e-3  # its iteration magnifies rounding up to a hundred times
 # What this machine is asked to do at most: bytes of all devices' weights together, and FLOPs a step.
 BUDGETS = {"cpu": (1e9, 1e11), "gpu": (4e9, 1e14), "tpu": (4e9, 1e14)}
@@ -29,7 +30,7 @@ BUDGETS = {"cpu": (1e9, 1e11), "gpu": (4e9, 1e14), "tpu": (4e9, 1e14)}
 @dataclass(frozen=True)
 class Difference:
     step: int
-    kind: str  # initial weights, loss, gradient, gradient norm or update; or bits
+    kind: str  # initial weights, loss, report, gradient norm or update; or bits
     name: str
     error: float
     allowed: float
@@ -89,10 +90,13 @@ def compare(recipe: Recipe, devices: list[jax.Device], own: OwnParts) -> Iterato
     yield from _leaves(0, "initial weights", logical(ours, ours.first_state().params), logical(one, state.params))
     for step, batch in enumerate(_batches(recipe, own), 1):
         ours_before = moved_state(state)
-        found, (loss, *_) = ours.gradients(ours_before, batch)
+        found, (loss, _, statistics, *_) = ours.gradients(ours_before, batch)
         expected, measured = jax.device_get(one.gradients(state, batch))
         error, allowed = abs(float(loss - measured.loss)), LOSS_TOLERANCE * abs(float(measured.loss))
         yield Difference(step, "loss", "loss", error, allowed)
+        for name, theirs in measured.statistics.sums.items():
+            values = [np.where(one.count == 0, 0, one.value) for one in jax.device_get((statistics.sums[name], theirs))]
+            yield Difference(step, "report", name, _norm(values[0] - values[1]), REPORT_TOLERANCE * _norm(values[1]))
         yield from _leaves(step, "gradient", logical(ours, found), logical(one, expected))
 
         before = logical(one, state.params)
