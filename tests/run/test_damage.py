@@ -165,6 +165,7 @@ def test_a_save_that_cannot_be_written_fails_the_run_and_spares_the_older_ones(t
     runs.train(run := tmp_path, text, "--checkpoint.every 6 --model.layers 1 --model.mlp-width 1024")
     words = ["train", "--out", str(run), "--steps", str(steps), "--checkpoint.every", "14", "--checkpoint.keep", "1"]
     limit = "import resource, sys, jaxhp.cli; resource.setrlimit(resource.RLIMIT_FSIZE, (25_000, 25_000))"
+    limit += "; sys.dont_write_bytecode = True"  # Python would keep a module's bytecode cut short
     done = subprocess.run(
         [sys.executable, "-c", f"{limit}; sys.exit(jaxhp.cli.main({words}))"], capture_output=True, text=True
     )
