@@ -68,11 +68,11 @@ def wait_for_now(process):
 
 def before_step_4(trouble):
     """A prelude that says "now", then evaluates `trouble`."""
-    return f"""from jaxhp.engine.step.engine import Program; place, placed = Program.place_batch, []
+    return f"""from jaxhp.engine.step.engine import Engine; place, placed = Engine.place_batch, []
 def troubled(program, batch):
     placed.append(batch)
     return print("now", flush=True) or {trouble} if len(placed) == 4 else place(program, batch)
-Program.place_batch = troubled"""
+Engine.place_batch = troubled"""
 
 
 def assert_same_run(found, expected):
@@ -190,7 +190,7 @@ Windows.batch = troubled"""
 def test_ctrl_c_in_one_process_during_start_up_ends_both_without_a_traceback(tmp_path, text):
     prelude = """import signal, jaxhp.run.train as run
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits SIG_IGN
-run.require_same_job = lambda job: signal.raise_signal(signal.SIGINT)"""
+run.require_same_job = lambda *job: signal.raise_signal(signal.SIGINT)"""
     with pair(tmp_path, text, ENDLESS, prelude=prelude) as processes:
         assert not any("Traceback" in errors for _, errors in ends(processes, 130))
 

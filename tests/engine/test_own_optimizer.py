@@ -42,7 +42,7 @@ def plain_gpt(parts, settings):
         by_name = {own.name_of(path): leaf for path, leaf in jax.tree.leaves_with_path(params)}
         logits = program.model.with_weights(by_name)(tokens[:, :-1])
         cross_entropy = optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:])
-        return (cross_entropy + custom_gpt.z_loss(Outputs(None, logits, None))).mean()
+        return (cross_entropy + custom_gpt.z_loss(Outputs(None, logits, None, None))).mean()
 
     return params, objective
 
