@@ -5,14 +5,16 @@ import importlib.util
 import json
 import multiprocessing
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import whole_runs
-from contenders import Case
+from contenders import Case, Tuning
 
 from jaxhp.base.config.layout import parse_mesh
 from jaxhp.base.terminal import print_table
@@ -22,12 +24,26 @@ SMALL, MEDIUM = Case(4, 128, 4, context=64, batch=12), Case(6, 384, 6, context=2
 GPT2 = Case(12, 768, 12, context=256, batch=4, vocab=50257)
 ACCUMULATING = replace(SMALL, batch=32, accumulation=4)
 DEFAULT = replace(SMALL, batch=32, dtype="float16", mesh="8x1x1")  # what `jaxhp train` runs on 8 devices
+SMALL_MOE = {  # its config.json
+    "model_type": "qwen3_moe",
+    "vocab_size": 1024,
+    "num_hidden_layers": 4,
+    "hidden_size": 256,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 128,
+    "norm_topk_prob": True,
+}
 TUNED = ", tuned malloc"  # jaxhp sets this for itself, so the rivals run both with it and without
 ROUND_SECONDS, MAX_QUEUED = 1.0, 10
-Contender = tuple[str, str, Case]  # module, option, case
+Contender = tuple[str, str, Case | Tuning]  # module, option, case
+Times = dict[str, dict[str, float]]  # each contender's median, least and most seconds a step
 
 
-def serve(pipe: Any, module: str, option: str, case: Case) -> None:
+def serve(pipe: Any, module: str, option: str, case: Case | Tuning) -> None:
     """Each contender has a process of its own, with its own devices and threads, and sleeps between its turns."""
     option, tuned, _ = option.partition(TUNED)
     if tuned:
@@ -39,7 +55,7 @@ def serve(pipe: Any, module: str, option: str, case: Case) -> None:
         pipe.send(((time.perf_counter() - start) / steps, losses))
 
 
-def race(contenders: dict[str, Contender], rounds: int) -> dict[str, dict[str, Any]]:
+def race(contenders: dict[str, Contender], rounds: int) -> Times:
     pipes, losses, steps, processes = {}, {}, {}, []
     context = multiprocessing.get_context("spawn")
     for name, contender in contenders.items():
@@ -67,7 +83,23 @@ def race(contenders: dict[str, Contender], rounds: int) -> dict[str, dict[str, A
     return {name: {"median": statistics.median(s), "least": min(s), "most": max(s)} for name, s in seconds.items()}
 
 
-def _both_ways(case: Case, *options: str) -> list[str]:
+def race_tuning(model: str | dict[str, Any], case: Tuning, rounds: int) -> Times:
+    """Against peft on the model with that name, or against transformers on a random one with that config.json."""
+    from contenders.hugging_face import write
+
+    if case.rank:
+        rival, modes = "peft", ["float32", "bfloat16", "autocast"]
+    else:  # `batched_mm` copies an expert's weights for each token
+        dtype = "float32" if case.dtype == "float32" else "autocast"
+        rival, modes = "transformers", [f"{dtype} eager", f"{dtype} grouped_mm"]
+    with tempfile.TemporaryDirectory() as folder:
+        write(model, case.rank, folder)
+        case = replace(case, folder=folder)
+        rivals = {f"{rival} {mode}": ("hugging_face", mode, case) for mode in _both_ways(case, *modes)}
+        return race({"jaxhp": ("ours", "", case), **rivals}, rounds)
+
+
+def _both_ways(case: Case | Tuning, *options: str) -> list[str]:
     return [option + way for option in options for way in ("", TUNED)[: 1 + (case.platform == "cpu")]]
 
 
@@ -87,7 +119,7 @@ def against_exact(case: Case) -> dict[str, Contender]:
     return {"jaxhp": ("ours", "", case), "with --exact": ("ours", "", replace(case, exact=True))}
 
 
-RACES: dict[str, dict[str, Contender]] = {
+FROM_SCRATCH: dict[str, dict[str, Contender]] = {
     "4x128": against_pytorch(SMALL),
     "6x384": against_pytorch(MEDIUM),
     "124M": against_pytorch(GPT2),
@@ -99,6 +131,11 @@ RACES: dict[str, dict[str, Contender]] = {
     "exact-2x2x2": against_exact(replace(DEFAULT, mesh="2x2x2", accumulation=4)),
     "exact-accumulating": against_exact(replace(ACCUMULATING, mesh="8x1x1")),
     "gpu": against_pytorch(replace(GPT2, context=1024, batch=16, dtype="bfloat16", platform="gpu")),
+}
+RACES: dict[str, Callable[[int], Times]] = {
+    **{name: partial(race, contenders) for name, contenders in FROM_SCRATCH.items()},
+    "experts": partial(race_tuning, SMALL_MOE, Tuning(context=256, batch=8, dtype="float32")),
+    "lora": partial(race_tuning, "HuggingFaceTB/SmolLM2-135M", Tuning(context=256, batch=4, rank=16)),
 }
 MEASURES: dict[str, Callable[[], dict[str, Any]]] = {
     "start-up": whole_runs.start_up,
@@ -129,7 +166,7 @@ def main() -> None:
             results[part] = MEASURES[part]()
             print_table([part, ""], [[name, f"{value:.4g}"] for name, value in results[part].items()])
         else:
-            results[part] = times = race(RACES[part], arguments.rounds)
+            results[part] = times = RACES[part](arguments.rounds)
             for timed in times.values():
                 timed["over_jaxhp"] = timed["median"] / times["jaxhp"]["median"]
             rows = [

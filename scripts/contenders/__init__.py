@@ -46,3 +46,20 @@ class Case:
         """Of a step's products, with causal attention at half its square."""
         per_token = self.layers * (12 * self.width + self.context) * self.width + self.vocab * self.width
         return 6 * per_token * self.batch * self.context
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A Hugging Face model and a batch, the same for every contender."""
+
+    context: int
+    batch: int
+    dtype: str | None = None  # by default, jaxhp's own choice
+    platform: str = "cpu"
+    rank: int | None = None  # of LoRA's adapters, on every dense layer of the blocks
+    folder: str = ""  # where `hugging_face.write` has put the model, or its adapters
+    mesh: str = "1x1x1"
+
+    def tokens(self) -> np.ndarray:
+        """They are among the first thousand, so any model of that many can take them."""
+        return np.random.default_rng(1).integers(1000, size=(self.batch, self.context + 1), dtype=np.int32)

@@ -40,18 +40,31 @@ def build(case: Case, option: str) -> Callable[[int], list[float]]:
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
     forward: Any = torch.compile(loss_of) if option == "compiled" else loss_of
-    groups = [{"params": [p for p in w.values() if p.ndim == n], "weight_decay": DECAY * (n - 1)} for n in (1, 2)]
+    return training(forward, list(w.values()), case.tokens(), autocast=case.dtype == "bfloat16")
+
+
+def training(
+    loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    parameters: list[torch.Tensor],
+    ids: np.ndarray,
+    autocast: bool,
+) -> Callable[[int], list[float]]:
+    """Steps of clipped AdamW on `loss_of(inputs, targets)`. With `autocast` the products are in bfloat16."""
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": DECAY},
+        {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0},
+    ]
     optimizer = torch.optim.AdamW(groups, LR, BETAS, EPS, fused=True)
-    tokens = torch.from_numpy(case.tokens()).long()
+    tokens, device = torch.from_numpy(ids).long(), parameters[0].device
 
     def run(steps: int) -> list[float]:
         losses = []
         for _ in range(steps):
             batch = tokens.to(device, non_blocking=True)
-            with torch.autocast(device, torch.bfloat16, enabled=case.dtype == "bfloat16"):
-                loss = forward(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
+            with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+                loss = loss_of(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
             loss.backward()
-            torch.nn.utils.clip_grad_norm_(list(w.values()), CLIP, foreach=True)
+            torch.nn.utils.clip_grad_norm_(parameters, CLIP, foreach=True)
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.detach())
