@@ -35,6 +35,15 @@ class ShortConvolution(nnx.Module):
             y += self.taps[back][None].astype(jnp.float32) * earlier.astype(jnp.float32)
         return y
 
+    # With these two, generation computes each new token alone, and not the whole sequence again.
+
+    def initial_state(self):
+        return jnp.zeros(self.taps.shape, jnp.float32)  # the latest tokens, the newest first
+
+    def step(self, state, x, position):  # [width]
+        state = jnp.concatenate([x[None].astype(jnp.float32), state[:-1]])
+        return state, (self.taps[...].astype(jnp.float32) * state).sum(0)
+
 
 class ConvolutionBlock(nnx.Module):
     splits_positions = True  # all that mixes positions is inside jaxhp's layers
@@ -111,5 +120,4 @@ if __name__ == "__main__":
     result = jaxhp.train(config, model=Hybrid, callbacks=[jaxhp.Hook(show_experts, every=20)])
 
     model = jaxhp.load(result.out, model=Hybrid)  # it needs the code and the run, and none of the data
-    prompt = list(b"import ")  # in the default tokenizer, whose ids are bytes
-    print("the likeliest next token:", model(jnp.array([prompt]))[0, -1].argmax())
+    print(model.generate(["import ", "def "], tokens=20, temperature=0.7))

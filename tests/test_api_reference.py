@@ -40,6 +40,7 @@ FOR_THE_ENGINE = {
     "writes_stream",
     "deterministic",
     "trained_steps",
+    "writer",
 }  # of any layer
 
 

@@ -37,9 +37,9 @@ class Call:
     streams: int = 0  # likewise, how many layers that have random streams of their own
 
     # In generation:
-    start: Array | int = 0  # the position of the first token
+    start: Array | int = 0  # [example, 1]: the position of the first token
     capacity: int = 0  # the most positions that a layer must remember. 0 in training
-    state: dict[int, Any] = field(default_factory=dict)  # what the layers remember, by their site
+    state: dict[int, Any] = field(default_factory=dict)  # what the layers remember of the `real` tokens, by their site
 
     # What is reported:
     reports: dict[str, list[tuple[Array | Metric, float]]] | None = None  # with their loss weights. None but in a block
@@ -76,6 +76,21 @@ class Call:
         if isinstance(by_example, Mean | Max) and (isinstance(loss_weight, Array) or loss_weight):
             raise InputError(f"{name} has a loss_weight, so it must be an array, and not a Mean or a Max.")
         self.reports.setdefault(name, []).append((by_example, loss_weight))  # type: ignore[arg-type]
+
+    def remember(self, x: Array, axis: int = 1) -> Array:
+        """In generation: `x` at all positions so far, `capacity` of them along `axis`. Later ones hold any numbers."""
+        assert self.real is not None
+        site, shape = self.next_site(), (*x.shape[:axis], self.capacity, *x.shape[axis + 1 :])
+        past = self.state[site] if site in self.state else jnp.zeros_like(x, shape=shape)
+        places = jnp.expand_dims(jnp.where(self.real, self.positions, self.capacity), range(1, axis))
+        # With a slice among the indices, XLA would transpose all that is remembered to write one position.
+        outer = jnp.indices(x.shape[: axis + 1], sparse=True)[:-1]
+        self.state[site] = past.at[*outer, places].set(x, mode="drop")
+        return self.state[site]
+
+    def latest(self, x: Array) -> Array:
+        """The inverse of `remember`, for `[example, position, ...]`."""
+        return x.at[jnp.arange(len(x))[:, None], self.positions].get(mode="clip")
 
     def next_site(self) -> int:
         self.site += 1

@@ -59,7 +59,7 @@ class Model(nnx.Module):
     Attributes:
       blocks: an `nnx.List` of modules, each called as `block(x, call)`. They may differ, but share no parameter.
       splits_positions: set it, here and on each block, if their own code treats each position alone. Only then may
-        the `context` axis and `parallel.sequence` give them a part of each sequence.
+        the `context` axis, `parallel.sequence` and generation give them a part of each sequence.
       loss_terms: functions to add to the loss, by name, as for `CustomGPT`. Set it on the class.
 
     Example:
@@ -78,6 +78,7 @@ class Model(nnx.Module):
     loss_terms: ClassVar[Mapping[str, Callable[[Any], Array]]] = {}
     deterministic = False  # `eval()` sets it
     trained_steps = 0  # outside a run, what `call.step` is
+    writer: Callable[..., list[str]] | None = None  # `jaxhp.load` sets it: `writer(model, ...)` does `generate`
 
     def embed(self, tokens: Array, call: Call) -> Stream:
         """From int32 `[example, position]` to the first block's input."""
@@ -94,6 +95,12 @@ class Model(nnx.Module):
             raise InputError(f"the tokens have the shape {tokens.shape}, but must be [example, position].")
         step = jnp.full(len(tokens), self.trained_steps, jnp.int32)
         return logits_of(forward(self, tokens, Call(tokens.shape[1], step=step, reports={})))
+
+    def generate(self, prompts: Sequence[Any], tokens: int | None = None, **options: Any) -> list[str]:
+        """The reply to each prompt, as from `LanguageModel.generate`. Only a loaded model has a tokenizer for it."""
+        if self.writer is None:
+            raise InputError("only a model from jaxhp.load(run, model=...) can generate, after a run on tokens.")
+        return self.writer(self, prompts, tokens, **options)
 
 
 def forward(model: Model, tokens: Array, call: Call) -> TokenOutput | Array:

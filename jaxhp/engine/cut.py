@@ -105,18 +105,21 @@ class ModelCut:
         return any(layer.has_loops(layout, length, training) for layer in self._layers)
 
     def require_fit(self, layout: Layout) -> None:
-        whole = [part for part in (*self._model.blocks, self._model) if not getattr(part, "splits_positions", False)]
-        if whole and (layout.mesh.context > 1 or layout.sequence):
-            splitter = "the mesh's context axis" if layout.mesh.context > 1 else "parallel.sequence"
-            raise InputError(
-                f"{splitter} gives a device a part of each sequence, which {type(whole[0]).__name__} does not allow. "
-                "If its own code treats each position alone, set `splits_positions = True` in that class."
-            )
+        if layout.mesh.context > 1 or layout.sequence:
+            self.require_splits_positions("the mesh's context axis" if layout.mesh.context > 1 else "parallel.sequence")
         declared = declarations(self._model)
         for name in weight_names(self._model, wrapped=False):
             shape, axes = declared[name].shape, declared[name].axes
             if len(shape) > 1 and "width" in axes and (width := shape[axes.index("width")]) % layout.mesh.fsdp:
                 raise InputError(f"{name} has a width of {width}, which the mesh's fsdp axis must divide.")
+
+    def require_splits_positions(self, splitter: str) -> None:
+        whole = [part for part in (*self._model.blocks, self._model) if not getattr(part, "splits_positions", False)]
+        if whole:
+            raise InputError(
+                f"{splitter} gives a device a part of each sequence, which {type(whole[0]).__name__} does not allow. "
+                "If its own code treats each position alone, set `splits_positions = True` in that class."
+            )
 
 
 def weight_names(module: nnx.Module, wrapped: bool = True) -> set[str]:

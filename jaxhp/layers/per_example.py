@@ -1,9 +1,13 @@
 """Any Flax module as a layer of a `Model`."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from jaxhp.base.config.layout import Layout
 from jaxhp.base.errors import InputError
@@ -21,7 +25,9 @@ class PerExample(Layer):
     The module follows the dtype policy, and may have random streams. Each `context` device computes all of it.
 
     Args:
-      module: from `[position, width]` to `[position, any width]`.
+      module: from `[position, width]` to `[position, any width]`. To generate, it is called on the whole sequence for
+        each new token, unless it declares its state: `initial_state()` gives a pytree of arrays, and
+        `step(state, x, *more)` gives the next state and the result, for one position.
 
     Example:
       >>> mix = jaxhp.layers.PerExample(nnx.Conv(64, 64, 3, padding="CAUSAL", rngs=nnx.Rngs(0)))
@@ -40,13 +46,21 @@ class PerExample(Layer):
             raise InputError("a PerExample layer must be passed the call after its input: `layer(x, call, *more)`.")
         if call.residual.by_position:
             raise InputError("parallel.sequence is on, but a PerExample layer needs whole sequences. Turn it off.")
-        if call.capacity:
-            raise InputError("a PerExample layer keeps no state between tokens, so the model cannot generate.")
         seeds = jnp.zeros(len(x), jnp.uint32) if call.seeds is None else call.seeds
         seeds, call.streams = noise.fold(seeds, call.streams) if call.streams else seeds, call.streams + 1
         inputs = [all_positions(jnp.broadcast_to(one, (len(x), *one.shape[1:]))) for one in (x, *more)]
-        y = Template(self.module).on_each_example(_apply, parameters(self.module), seeds, call.training, inputs)
-        return call.watcher(self)(own_positions(y))
+
+        def on_each(function: Callable[..., Any], *inputs: object) -> Any:
+            module = self.module
+            return Template(module).on_each_example(function, parameters(module), seeds, call.training, *inputs)
+
+        if not call.capacity:
+            return call.watcher(self)(own_positions(on_each(_apply, inputs)))
+        if not (hasattr(self.module, "initial_state") and hasattr(self.module, "step")):
+            return call.latest(on_each(_apply, list(map(call.remember, inputs))))
+        site = call.next_site()
+        call.state[site], y = on_each(_steps, call.state.get(site), (call.positions, call.real, inputs))
+        return y
 
     def has_loops(self, layout: Layout, length: int, training: bool) -> bool:
         return layout.mesh.tensor > 1  # the module may call jaxhp's layers in a scan of its own
@@ -61,3 +75,20 @@ def _apply(module: nnx.Module, inputs: list[Array]) -> Array:
             f"each of its input, {inputs[0].shape}."
         )
     return y
+
+
+def _steps(module: Any, state: Any, tokens: tuple[Array, Array, list[Array]]) -> tuple[Any, Array]:
+    """`tokens` has their positions, whether each is real, and the module's inputs."""
+    first = jax.tree.map(jnp.asarray, module.initial_state())
+
+    def step(state: Any, token: tuple[Array, Array, list[Array]]) -> tuple[Any, Array]:
+        position, is_real, inputs = token
+        new, y = module.step(jax.tree.map(partial(jnp.where, position == 0), first, state), *inputs)
+        if (found := jax.tree.map(jnp.shape, new)) != (wanted := jax.tree.map(jnp.shape, first)):
+            raise InputError(
+                f"your {type(module).__name__}'s step returns a state of the shape {found}, but its initial_state "
+                f"has {wanted}. Return the next state first, and then the result."
+            )
+        return jax.tree.map(lambda new, old: jnp.where(is_real, new.astype(old.dtype), old), new, state), y
+
+    return lax.scan(step, first if state is None else state, tokens)

@@ -277,8 +277,8 @@ def test_a_template_that_cannot_serve_is_refused(tmp_path, template, message):
 
 def test_a_template_is_told_the_runs_day(tmp_path):
     tokenizer = load_tokenizer(str(chats.write_tokenizer(tmp_path, "{{ strftime_now('%d %b %Y') }}{{ bos_token }}")))
-    assert tokenizer.decode(ChatTemplate(tokenizer, "2024-07-26").prompt("a", None)) == "26 Jul 2024<s>"
-    assert str(datetime.date.today().year) in tokenizer.decode(ChatTemplate(tokenizer).prompt("a", None))
+    assert ChatTemplate(tokenizer, "2024-07-26").render([], {}) == "26 Jul 2024<s>"
+    assert str(datetime.date.today().year) in ChatTemplate(tokenizer).render([], {})
 
 
 @settings(deadline=None, database=None)

@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 
 import jaxhp
 from jaxhp.base.errors import InputError
-from jaxhp.engine.generate import Sampling, generate
 from jaxhp.models.hf.config import config_for, settings_from
 from tests import tiny
 from tests.imported import program_of, weights_of
@@ -64,16 +63,6 @@ def test_an_export_gives_back_what_transformers_wrote(family, tmp_path):
     np.testing.assert_equal(found, expected)
     for name in "config.json", "generation_config.json":
         assert json.loads((export / name).read_text()).items() >= json.loads((original / name).read_text()).items()
-
-
-def test_the_cache_keeps_to_the_window_on_one_device_and_on_a_mesh():
-    model, prompt = jaxhp.load(FOLDER / "gemma3_text/model"), [3, 9, 27, 17, 19, 25]
-    for module in model.module, model._module_on("fsdp=2,pipe=2,tensor=2"):
-        new = list(generate(module, model.architecture.max_context, prompt, 6, Sampling(temperature=5.0), 32))
-        logits = np.asarray(logits_of(FOLDER / "gemma3_text/model", np.array([prompt + new])))[0, 5:]
-        rng = np.random.default_rng(0)
-        assert new == [Sampling(temperature=5.0).choose(row, rng) for row in logits]
-    assert max(shard.data.size for shard in module.blocks[0].mlp.up.kernel[...].addressable_shards) == 16 * 12 // 8
 
 
 def rewritten(family, tmp_path, tensors=lambda tensors: tensors, config=lambda config: config):

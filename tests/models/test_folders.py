@@ -50,6 +50,7 @@ def test_a_head_that_the_config_calls_tied_is_compared_to_its_last_row(base, mon
         ({"do_sample": True, "top_k": 3, "max_new_tokens": 7}, {"top_k": 0}, {"top_k": 0, "tokens": 7}),
         ({"temperature": 0.6, "repetition_penalty": 1.3}, {}, {"temperature": 0, "repetition_penalty": 1.3}),
         ({"temperature": 0.6, "num_beams": 1, "top_p": None}, {"seed": 1}, {"temperature": 0.6, "top_k": 0}),
+        ({"stop_strings": "Q:"}, {}, {"stop": ["Q:"]}),
         (None, {}, {"temperature": 1, "top_k": 0}),
         ({"num_beams": 4}, {}, "have num_beams"),
         ({"top_p": "high"}, {}, "generation settings .* are wrong"),
@@ -59,14 +60,14 @@ def test_a_head_that_the_config_calls_tied_is_compared_to_its_last_row(base, mon
 def test_the_generation_config_gives_the_defaults_of_sample(base, monkeypatch, stated, given, expected):
     calls, path = [], base / "generation_config.json"
     path.write_text(json.dumps(stated)) if stated else path.unlink()
-    monkeypatch.setattr("jaxhp.run.load.language_model.generate", lambda *call: calls.append(call) or iter(()))
+    monkeypatch.setattr("jaxhp.run.load.writer.Writer.stream", lambda *call: calls.append(call) or ())
     if isinstance(expected, str):
         with pytest.raises(InputError, match=expected):
             jaxhp.load(base).sample("a", **given)
         return
     jaxhp.load(base).sample("a", **given)
-    [(*_, tokens, sampling, _)] = calls
-    assert expected.items() <= (vars(sampling) | {"tokens": tokens}).items()
+    [(*_, options)] = calls
+    assert expected.items() <= (vars(options.sampling) | vars(options)).items()
 
 
 @pytest.mark.slow

@@ -1,28 +1,140 @@
-import jax
-import numpy as np
-import pytest
+"""The loop of generation on token ids, and then on text and files."""
 
+import json
+import pickle
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from flax import nnx
+
+import jaxhp
+from examples.hybrid_lm import Hybrid
+from jaxhp.cli import main
 from jaxhp.core.parameters import bind
-from jaxhp.engine.generate import Sampling, generate
-from jaxhp.models.gpt import GPT
-from tests import tiny
+from jaxhp.data.tokenizers.tokenizer import load_tokenizer
+from jaxhp.engine.generate.generator import Generator, capacity_for
+from jaxhp.engine.generate.queue import Queue
+from jaxhp.engine.generate.sampling import Sampling, draw
+from jaxhp.run.load.completion import Reply, Stops
+from tests import chats, own, tiny
+from tests.imported import program_of, weights_of
 
 pytestmark = pytest.mark.every_jax
 
+GREEDY = Sampling(temperature=0)
+PROMPTS = [np.random.default_rng(n).integers(32, size=n).tolist() for n in (5, 1, 11, 2, 16, 8, 3, 7, 4, 9)]
+MIXED = {
+    "model__family": "gemma3",
+    "model__kv_heads": 2,
+    "model__sliding_window": 3,
+    "model__experts": 4,
+    "lora__rank": 2,
+}
 
-@pytest.mark.parametrize("settings", [{}, {"model__family": "llama", "model__kv_heads": 2}], ids=["gpt2", "llama"])
-def test_the_cache_gives_what_whole_passes_give_also_past_the_context(settings):
-    program = tiny.program(model__layers=2, **settings)
-    arch = program.recipe.model.arch
-    gpt = bind(GPT(arch), {name: 5 * w for name, w in tiny.random_weights(program).items()})
-    whole = jax.jit(lambda gpt, tokens: gpt(tokens))
-    history, first = [3, 1, 4, 1, 5], 0
-    for token in generate(gpt, arch.max_context, list(history), 25, Sampling(temperature=0), vocab=60):
-        first = len(history) - 8 if len(history) - first > 16 else first
-        window = history[first:]
-        assert token == whole(gpt, np.int32([window + [0] * (16 - len(window))]))[0, len(window) - 1, :60].argmax()
-        history.append(token)
-    assert len(history) == 30 and len(set(history[5:])) > 3
+
+def generated(program, weights, prompts, count, sampling=GREEDY, rows=4):
+    """With the state of training as it is. There are more prompts than `rows`, so those are used again."""
+    generator, text = Generator(program.task, program.mesh, "cpu"), program.recipe.model.text
+    params = jax.device_put(program.partition.stack(weights), program.state_shardings.params)
+    frozen = jax.device_put(program.frozen.stack(weights), program.state_shardings.frozen)
+    advance, found = partial(generator.advance, params, frozen, np.int32(0)), [[] for _ in prompts]
+    for drawn in Queue(generator, advance, rows, text.context, prompts, count, sampling.rules(text.vocab)).turns(3):
+        found[drawn.sample] += drawn.tokens
+    return found
+
+
+def telling(program):
+    """Weights so large that a token depends on all before it."""
+    return {name: 5 * weight for name, weight in tiny.random_weights(program).items()}
+
+
+def leaky_attention(q, k, v, head, mask):
+    return jax.nn.softmax(jnp.where(mask, q @ k.T / (1.0 + head.astype(q.dtype)), -1e9)) @ v
+
+
+class RunningMean(nnx.Module):
+    """It declares no state."""
+
+    def __init__(self, width, rngs):
+        self.linear = nnx.Linear(width, width, rngs=rngs)
+
+    def __call__(self, x):
+        return self.linear(x).cumsum(0) / jnp.arange(1.0, len(x) + 1)[:, None]
+
+
+@pytest.mark.parametrize(
+    ("model", "mesh", "settings"),
+    [
+        (partial(Hybrid, width=16, pattern="CAC"), "data=2,pipe=2,tensor=2", {}),
+        (
+            jaxhp.CustomGPT(attention=leaky_attention, mlp=RunningMean),
+            "1x1x1",
+            {"model__layers": 2, "model__sliding_window": 5},
+        ),
+    ],
+    ids=["declared state", "no declared state"],
+)
+def test_the_cache_gives_what_whole_passes_give_also_past_the_context(model, mesh, settings):
+    program = own.program({"model": model}, mesh, model__context=16, model__vocab=65, **settings)
+    weights = telling(program)
+    whole = jax.jit(lambda tokens: bind(program.model.module, weights)(tokens))
+    replies = generated(program, weights, PROMPTS, 14)
+    for prompt, reply in zip(PROMPTS, replies, strict=True):
+        window = list(prompt)
+        for token in reply:
+            window = window[-8:] if len(window) > 16 else window
+            assert token == whole(np.int32([window + [0] * (16 - len(window))]))[0, len(window) - 1].argmax()
+            window.append(token)
+    assert np.shape(replies) == (10, 14) and len(np.unique(replies)) > 10
+
+
+@cache
+def seeded(mesh, rows, **settings):
+    program = tiny.program(mesh, **MIXED, **settings)
+    sampling = Sampling(temperature=8, top_k=40, top_p=0.95, repetition_penalty=1.1, seed=2**40)
+    return generated(program, telling(program), [*PROMPTS, PROMPTS[0]], 9, sampling, rows)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "rows", "settings"),
+    [
+        ("fsdp=2,expert=2,context=2,tensor=2", 1, {"parallel__sequence": True, "parallel__unroll": 1}),
+        pytest.param("fsdp=2,pipe=2", 3, {"parallel__zero": 1, "parallel__interleave": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_a_seeded_sample_is_the_same_at_any_batch_on_any_mesh(mesh, rows, settings):
+    expected = seeded("1x1x1", 11)
+    assert seeded(mesh, rows, **settings) == expected
+    assert expected[0] != expected[-1]  # of one prompt
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "family", ["gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "smollm3"]
+)
+def test_greedy_replies_are_transformers(family, tmp_path):
+    """The windows are of 4 or 5 tokens."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from tests.models.families.make import random_model
+
+    if family == "gpt2":
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(vocab_size=32, n_positions=24, n_embd=16, n_layer=2, n_head=2)
+        config.initializer_range, config.bos_token_id, config.eos_token_id = 0.5, 1, 2
+        theirs = transformers.GPT2LMHeadModel(config).eval()
+    else:
+        theirs = random_model(family, max_position_embeddings=24)
+    theirs.save_pretrained(tmp_path)
+    theirs.generation_config.eos_token_id = None
+    given = [torch.tensor([prompt]) for prompt in PROMPTS]
+    expected = [theirs.generate(one, attention_mask=torch.ones_like(one), max_new_tokens=8)[0, -8:] for one in given]
+    found = generated(program_of(tmp_path, "1x1x1", {}), weights_of(tmp_path), PROMPTS, 8)
+    assert found == [reply.tolist() for reply in expected]
 
 
 @pytest.mark.parametrize(
@@ -32,13 +144,96 @@ def test_the_cache_gives_what_whole_passes_give_also_past_the_context(settings):
         ({"temperature": 0.5}, np.array([1, 16, 4, 9]) / 30),
         ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 3 / 7]),
         ({"min_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
+        ({"suppress_tokens": [3], "repetition_penalty": 2}, np.array([10, 16, 20, 0]) / 46),
     ],
     ids=str,
 )
 def test_tokens_are_drawn_in_the_right_shares(options, expected):
-    rng, sampling, logits = np.random.default_rng(0), Sampling(**options), np.log([0.1, 0.4, 0.2, 0.3])
-    drawn = np.bincount([sampling.choose(logits, rng) for _ in range(4000)], minlength=4) / 4000
-    np.testing.assert_allclose(drawn, expected, atol=0.03)
+    logits = np.log(np.tile(np.float32([0.1, 0.4, 0.2, 0.3, 9]), (8000, 1)))  # the tokenizer lacks the last
+    earlier, seeds = np.tile(np.int32([1, -1]), (8000, 1)), np.arange(8000, dtype=np.uint32)
+    drawn = np.bincount(jax.jit(draw)(logits, Sampling(**options).rules(4), seeds, earlier), minlength=4) / 8000
+    np.testing.assert_allclose(drawn, expected, atol=0.02)
     assert ((drawn == 0) == (np.array(expected) == 0)).all()
+
+
+def test_lengths_fall_into_few_buckets():
+    assert {capacity_for(n, 1000) for n in range(1, 2000)} == {256, 384, 512, 768, 1000}
+    assert all(capacity_for(n, 1000) >= n for n in range(1, 1001))
+
+
+@pytest.mark.parametrize("at_once", [1, 2, 16])
+def test_a_stop_string_ends_the_text_before_any_of_it_is_shown(at_once):
+    reply, tokens = Reply(load_tokenizer("bytes"), b"ab", Stops(strings=["é!?", "abc", "xabcd"])), "cé!xabcd".encode()
+    shown = [reply.add(tokens[n : n + at_once], False) for n in range(0, 8, at_once)]
+    assert ("".join(shown), reply.reason, reply.stop_token) == ("cé!x", "stop", "abc")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = chats.write_model(tmp_path_factory.mktemp("generate") / "model")
+    config = json.loads((folder / "config.json").read_text()) | {"max_position_embeddings": 64}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": list(range(128, 256))}))
+    return folder
+
+
+def test_a_file_gets_the_replies_of_sample_in_order_beside_its_own_fields(model, tmp_path, capsys):
+    records = [{"id": n, "prompt": "ab" * n} for n in range(4)] + [{"id": 4, "messages": chats.turns("hi")}]
+    table = pa.Table.from_pylist([{"prompt": None, "messages": None} | record for record in records])
+    pq.write_table(table, tmp_path / "in.parquet")
+    loaded = jaxhp.load(model)
+    whole = [loaded.sample("ab" * n, 40)[2 * n :] for n in range(4)] + [loaded.sample("hi", 40, chat=True)]
+    stop = whole[1][20:22]
+    words = ["sample", model, "--prompts", tmp_path / "in.parquet", "--out", tmp_path / "out.jsonl", f"--stop={stop}"]
+    assert main([*map(str, words), "--tokens", "40", "--batch", "2"]) == 0
+    assert "prompt 5/5" in capsys.readouterr().out
+    lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+    assert [line["completion"] for line in lines] == [text.partition(stop)[0] for text in whole]
+    assert lines[1]["finish_reason"] == "stop" and "length" in [line["finish_reason"] for line in lines]
+    assert all(record.items() <= line.items() for record, line in zip(records, lines, strict=True))
+
+    with pytest.raises(jaxhp.RunError, match=r"No space left on device.* 0 whole lines"):
+        loaded.generate_file(tmp_path / "in.parquet", "/dev/full", 1, batch=1)
+    loaded.module.final_norm.scale[...] *= np.nan
+    with pytest.raises(jaxhp.RunError, match="prompt 1 are not finite"):
+        loaded.generate(["a"])
+
+
+@pytest.mark.parametrize(
+    ("second", "words", "message"),
+    [
+        ({"prompt": "a" * 64}, "--out NEW", "line 2: the prompt has 65 tokens, but the model takes 64"),
+        ({"text": "a"}, "--out NEW", "line 2: it has neither prompt nor messages"),
+        ({"prompt": 3}, "--out NEW", "line 2: prompt is 3"),
+        ({"messages": chats.turns("a", "b")}, "--out NEW", "line 2: its messages leave nothing to reply to"),
+        ({"prompt": "a"}, "--out IN", "which exists"),
+        ({"prompt": "a"}, "--out NEW/out.jsonl", "cannot write"),
+        ({"prompt": "a"}, "", "needs --out"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(model, tmp_path, refusal, second, words, message):
+    prompts = chats.write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}, second])
+    more = words.replace("NEW", str(tmp_path / "new")).replace("IN", str(prompts)).split()
+    assert message in refusal(["sample", model, "--prompts", prompts, *more])
+    assert list(tmp_path.iterdir()) == [prompts] and len(prompts.read_text().splitlines()) == 2
+
+
+@pytest.mark.slow
+def test_a_loaded_model_of_ones_own_generates(text, tmp_path):
+    build = partial(Hybrid, width=16, pattern="C")
+    settings = {"data": {"train": text}, "model": {"context": 16}, "batch": {"size": 4}, "optimizer": {"lr": 0.03}}
+    jaxhp.train(jaxhp.Config(out=tmp_path, steps=30, mesh="1x1x1", **settings), model=build)
+    net, ids = jaxhp.load(tmp_path, model=build), list(b"3 t")
+    for _ in range(4):
+        ids.append(int(net(jnp.array([ids + [0] * (8 - len(ids))]))[0, len(ids) - 1].argmax()))
+    assert net.generate(["3 t"], tokens=4, temperature=0) == [bytes(ids[3:]).decode()]
+    assert pickle.loads(pickle.dumps(net.writer)).model.keywords == build.keywords
+
+    class Mixing(Hybrid):
+        splits_positions = False
+
+    with pytest.raises(jaxhp.InputError, match="generation gives a device a part of each sequence, which Mixing"):
+        jaxhp.load(tmp_path, model=partial(Mixing, width=16, pattern="C")).generate(["a"])

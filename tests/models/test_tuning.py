@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -12,8 +13,9 @@ import jaxhp
 from jaxhp.base.config.flat import flatten
 from jaxhp.cli import main
 from jaxhp.data.tokenizers.tokenizer import load_tokenizer
+from jaxhp.engine.generate.queue import Drawn
 from jaxhp.engine.layout import reshard
-from jaxhp.run.load.completion import Completion
+from jaxhp.run.load.completion import Completion, Stops
 from jaxhp.run.setup.job import set_up
 from tests import chats, runs
 from tests.data.files import tokenizer_file
@@ -106,11 +108,11 @@ def test_eval_counts_the_assistants_tokens_and_gives_the_loss_that_the_run_saw(r
 def test_chat_prints_the_reply_alone_and_says_why_it_stopped(run, capsys, monkeypatch):
     prompts = []
 
-    def generate(module, arch, prompt, count, *_):
-        prompts.append(prompt)
-        return iter([*"né".encode(), 7, 65][:count])
+    def queue(placed, given, count, *_):
+        prompts.extend(given)
+        return SimpleNamespace(turns=lambda _: [Drawn(0, [*"né".encode(), 7, 65][:count], True)])
 
-    monkeypatch.setattr("jaxhp.run.load.language_model.generate", generate)
+    monkeypatch.setattr("jaxhp.run.load.placed.Placed.queue", queue)
     for tokens, why in (9, "3 tokens: the model gave \\x07"), (3, "3 tokens: --tokens allows no more"):
         assert main(["sample", str(run), "--chat", "--system", "s", "--prompt", "u", "--tokens", str(tokens)]) == 0
         assert capsys.readouterr() == ("né\n", f"Stopped after {why}.\n")
@@ -121,7 +123,7 @@ def test_chat_prints_the_reply_alone_and_says_why_it_stopped(run, capsys, monkey
 def test_text_streams_as_soon_as_its_characters_are_whole():
     tokenizer, seen = load_tokenizer("bytes"), []
     tokens = (seen.append(token) or token for token in ("a数" * 4).encode())
-    pieces = [(piece, len(seen)) for piece in Completion(tokenizer, b"hi", tokens, ())]
+    pieces = [(piece, len(seen)) for piece in Completion(tokenizer, b"hi", tokens, Stops())]
     assert pieces[:3] == [("hi", 0), ("a", 1), ("数", 4)] and "".join(piece for piece, _ in pieces) == "hi" + "a数" * 4
 
 
@@ -130,7 +132,7 @@ def test_a_run_of_bytes_that_stand_for_unknown_characters_streams_whole(tmp_path
     model = {"type": "BPE", "vocab": {f"<0x{n:02X}>": n for n in range(256)} | {"a": 256}, "merges": []}
     steps = {"pre_tokenizer": None, "decoder": {"type": "ByteFallback"}, "added_tokens": []}
     tokenizer = load_tokenizer(tokenizer_file(tmp_path, model=model | {"byte_fallback": True}, **steps))
-    assert "".join(Completion(tokenizer, [], iter("a数据科学家a".encode()), ())) == "a数据科学家a"
+    assert "".join(Completion(tokenizer, [], iter("a数据科学家a".encode()), Stops())) == "a数据科学家a"
 
 
 def test_a_named_tokenizers_template_comes_with_its_end_token(base, tmp_path):

@@ -222,3 +222,10 @@ def test_muon_adds_little_to_a_large_step():
     assert 1 < muon["executed_flops"] / adamw["executed_flops"] < 1.02
     assert 1 < muon["estimated_step_seconds"] / adamw["estimated_step_seconds"] < 1.05
     assert muon["memory_bytes"]["moments"] < 0.6 * adamw["memory_bytes"]["moments"]
+
+
+def test_a_devices_share_of_the_cache_is_counted():
+    settings = {"model__family": "llama", "model__kv_heads": 2, "precision__compute": "bfloat16"}
+    found = estimate(tiny.recipe("2x2x2", **settings), CHIPS["h100"])["generation"]
+    layers, heads, positions, channels = 2, 1, 16, 8  # on a device
+    assert (found["cache_bytes"], found["prompts"]) == (layers * heads * positions * channels * 2 * 2, 2 * 64)

@@ -45,15 +45,6 @@ class ChatTemplate:
                 f"the chat template of {tokenizer.name} is broken at line {error.lineno}: {error}"
             ) from None
 
-    def prompt(self, text: str, system: str | None) -> list[int]:
-        """The ids that ask for a reply to a user's turn."""
-        turns = {"system": system, "user": text}
-        messages = [{"role": role, "content": content} for role, content in turns.items() if content is not None]
-        try:
-            return self.tokenizer.encode(self.render(messages, {}, asks=True)).tolist()
-        except TemplateError as error:
-            raise InputError(str(error)) from None
-
     def end_of_turn(self) -> int | None:
         """The special token that closes the assistant's turns, if one does. With no template, that is end-of-text."""
         if not self._templates:

@@ -42,12 +42,12 @@ Records = Generator[tuple[Place, dict], None, None]
 
 
 def records(
-    source: Input, fields: Collection[str], advance: Callable[[int], None], decodes_json: bool = True
+    source: Input, fields: Collection[str] | None, advance: Callable[[int], None], decodes_json: bool = True
 ) -> Records:
     """Yields each record of a file.
 
     Args:
-      fields: those that are of use. Parquet's other columns are not read, and are null.
+      fields: those that are of use, or None for all. Parquet's other columns are not read, and are null.
       advance: is called with each number of bytes of the file that are done.
       decodes_json: whether Parquet's JSON type and maps give objects, and not their text and pairs.
     """
@@ -124,7 +124,7 @@ def _as_object(value: object, fix: str) -> dict:
     return value
 
 
-def _rows(source: Input, fields: Collection[str], advance: Callable[[int], None], decodes_json: bool) -> Records:
+def _rows(source: Input, fields: Collection[str] | None, advance: Callable[[int], None], decodes_json: bool) -> Records:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -133,7 +133,7 @@ def _rows(source: Input, fields: Collection[str], advance: Callable[[int], None]
         try:
             table = pq.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True)
             names, rows = table.schema_arrow.names, table.metadata.num_rows
-            columns = [name for name in names if name in fields]
+            columns = [name for name in names if fields is None or name in fields]
             for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):
                 advance(source.size * (done + len(batch)) // rows - source.size * done // rows)
                 kind = pa.struct(batch.schema) if decodes_json else None

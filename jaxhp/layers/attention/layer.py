@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from jaxhp.base.errors import InputError
 from jaxhp.core.call import Call
@@ -15,8 +15,9 @@ from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd import noise
 from jaxhp.core.spmd.context import own_positions, to_heads, to_positions
 from jaxhp.core.spmd.tensor import require_divisible
+from jaxhp.core.weights import product
 from jaxhp.layers.attention.attend import attend, heads_first
-from jaxhp.layers.attention.blockwise import STRIP, Rows, attend_whole
+from jaxhp.layers.attention.blockwise import STRIP
 from jaxhp.layers.attention.heads import Attend, head_numbers, on_each_head
 from jaxhp.layers.attention.kernels import AttentionShape
 from jaxhp.layers.attention.mask import Mask
@@ -143,14 +144,14 @@ class Attention(Layer):
         if not (self.causal or self.own_attend):
             raise InputError("in a jaxhp.Model an Attention would see the token to predict. Give it causal=True.")
         require_divisible("the number of heads on each tensor device", self.heads // c.size("tensor"), "context")
-        places, site = call.start + jnp.arange(x.shape[1] * c.size("context")), call.next_site()  # in the sequence
-        positions = own_positions(places[None] if call.documents is None else call.documents)
+        places, site = jnp.arange(x.shape[1] * c.size("context")), call.next_site()  # in the sequence
+        positions = own_positions(call.start + places[None] if call.documents is None else call.documents)
         q, k, v = map(to_heads, self._project(x, positions, watch))
         mask, heads = Mask(call.documents, self.window), head_numbers(q.shape[2], ("tensor", "context"))
         if self.own_attend:
-            y = on_each_head(self.own_attend, q, k, v, heads, mask.within(len(places)).first_keys(places))
+            y = _attend_own(self.own_attend, [q, k, v], heads, mask, call)
         elif call.capacity:
-            y = _attend_to_cache(q, k, v, mask.first_keys(places), call, site)
+            y = _attend_to_cache(q, k, v, self.window, call)
         else:
             seeds = None  # one for each row of scores: [example, head, position]
             if call.training and call.seeds is not None and self.dropout_rate:
@@ -185,14 +186,25 @@ class Attention(Layer):
         return jnp.einsum("hbqk,bkhc->bqhc", probabilities.astype(v.dtype), v)
 
 
-def _attend_to_cache(q: Array, k: Array, v: Array, first_keys: Array | None, call: Call, site: int) -> Array:
-    """For generation: adds these keys and values to those that the layer remembers, and attends to them all."""
-    empty = jnp.zeros_like(k, shape=(len(k), call.capacity, *k.shape[2:]))
-    keys, values = call.state[site] = tuple(
-        lax.dynamic_update_slice_in_dim(cache, new, call.start, 1)
-        for cache, new in zip(call.state.get(site, (empty, empty)), (k, v), strict=True)
-    )
-    return attend_whole(*heads_first(q, keys, values), Rows(first_keys, None), 0, call.start).swapaxes(1, 2)
+def _attend_own(attend: Attend, inputs: list[Array], heads: Array, mask: Mask, call: Call) -> Array:
+    """It takes whole sequences, so in generation it computes the earlier positions again."""
+    q, k, v = map(call.remember, inputs) if call.capacity else inputs
+    y = on_each_head(attend, q, k, v, heads, mask.within(q.shape[1]).first_keys(jnp.arange(q.shape[1])))
+    return call.latest(y) if call.capacity else y
+
+
+def _attend_to_cache(q: Array, k: Array, v: Array, window: int | None, call: Call) -> Array:
+    """For generation: adds these keys and values to those that the layer remembers, and attends to them all.
+
+    A group's heads are rows of one product, so that the cache is read once, and never repeated.
+    """
+    q, k, v = heads_first(q, k, v)
+    keys, values, group = call.remember(k, 2), call.remember(v, 2), q.shape[1] // k.shape[1]
+    scores = product("bhqc,bhkc->bhqk", q.reshape(*k.shape[:2], -1, q.shape[-1]), keys, jnp.float32)
+    back = jnp.tile(call.positions, (1, group))[:, None, :, None] - jnp.arange(call.capacity)[None, None, None]
+    is_seen = (back >= 0) & (back < window) if window else back >= 0
+    probabilities = jax.nn.softmax(jnp.where(is_seen, scores * q.shape[-1] ** -0.5, jnp.finfo(jnp.float32).min))
+    return product("bhqk,bhkc->bhqc", probabilities.astype(v.dtype), values, v.dtype).reshape(q.shape).swapaxes(1, 2)
 
 
 def _checked_mask(mask: Array, shape: tuple[int, ...]) -> Array:

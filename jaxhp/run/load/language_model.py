@@ -1,6 +1,5 @@
 """A trained model that its settings describe, to evaluate, sample from or export."""
 
-import math
 import os
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,35 +14,30 @@ import numpy as np
 import optax
 
 from jaxhp.base.config.flat import Flat, build
-from jaxhp.base.config.layout import MeshShape, parse_mesh
+from jaxhp.base.config.layout import MeshShape
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.paths import local_folder
-from jaxhp.base.runtime.devices import device_memory, find_devices, make_mesh
+from jaxhp.base.runtime.devices import find_devices, make_mesh
 from jaxhp.base.runtime.host import settings_restored
 from jaxhp.core.parameters import parameters
 from jaxhp.core.protocols import Model
-from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.find.defaults import data_defaults, kinds_of
 from jaxhp.data.find.sources import open_windows
-from jaxhp.engine.generate import generate
 from jaxhp.engine.layout.reshard import Read, read_stored
 from jaxhp.models.architecture import resolve_architecture
 from jaxhp.models.gpt import types_of
 from jaxhp.run.load.completion import Completion
 from jaxhp.run.load.export import Export
-from jaxhp.run.load.generation import sampling_of, tokens_of
 from jaxhp.run.load.model_source import ModelSource
-from jaxhp.run.load.provenance import stop_tokens
+from jaxhp.run.load.placed import held_in, recipe_to_use
+from jaxhp.run.load.prompts_file import complete_file
 from jaxhp.run.load.starting import weights_for
 from jaxhp.run.load.weights import ModelWeights
+from jaxhp.run.load.writer import Current, Writer
 from jaxhp.run.loop.evaluate import Snapshot, evaluate
 from jaxhp.run.settings.origin import room_for_conversations
-from jaxhp.run.settings.recipe import resolve
+from jaxhp.run.setup.own import BUILT_IN
 from jaxhp.run.setup.program import Program
-
-EVALUATION_TOKENS = 1024  # in a microbatch
-MAX_TOKENS = 2**20  # that one call of `sample` may ask for
-WEIGHTS_SHARE = 0.8  # of a device's memory, the most that `sample` fills with weights
 
 
 @dataclass(frozen=True)
@@ -64,7 +58,6 @@ class LanguageModel:
     def __init__(self, source: ModelSource, named: str | None, platform: str) -> None:
         tokenizer = source.tokenizer(named)
         self._source, self._platform, self.tokenizer = source, platform, tokenizer
-        self._start = tokenizer.start if tokenizer and source.expects_start else ()
         self.architecture = resolve_architecture(build(source.settings_for_new_data).model, None)
         # A model's own tokenizer may have tokens past its embedding, as Gemma 3's has one for images.
         if tokenizer and tokenizer.vocab > self.architecture.vocab and named:
@@ -78,13 +71,15 @@ class LanguageModel:
     def module(self) -> Model:
         """The Flax NNX model on one device: `module(tokens)` gives logits. A run's adapters are merged into it.
 
-        `evaluate`, `sample` and `export` all use the weights that it holds, also after they are changed.
+        Its other methods all use the weights that it holds, also after they are changed.
 
         Example:
           >>> module = jaxhp.load("runs/first").module
           >>> logits = module(jnp.array([[72, 105]]))  # [sample, position, vocab]
         """
-        return self._module_on("1x1x1")
+        program = self._program({"mesh": "1x1x1", "precision.compute": "float32"})
+        with self._reading() as read:
+            return program.model.with_weights(optax.tree.cast(read(program.resharder.logical), jnp.float32))
 
     @settings_restored()
     def evaluate(
@@ -149,9 +144,11 @@ class LanguageModel:
         min_p: float | None = None,
         repetition_penalty: float | None = None,
         seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
         chat: bool = False,
         system: str | None = None,
         mesh: str | None = None,
+        compute: str | None = None,
     ) -> str:
         """Continues `prompt` until it has `tokens` more tokens, or the model gives one of its stop tokens.
 
@@ -167,9 +164,11 @@ class LanguageModel:
           min_p: draws only from tokens that are at least this share as likely as the likeliest.
           repetition_penalty: makes each token that has come before less likely, as in transformers. 1 is none.
           seed: the same seed gives the same text.
+          stop: one text or several. The first to be generated ends the new text, and is left out of it.
           chat: the prompt is a user's turn, which the model's chat template renders.
           system: with `chat`, a system turn to put before it.
           mesh: the devices to split the weights over. The default is one, or all if the model is too large for one.
+          compute: `float32`, `float16` or `bfloat16`. The default is float32 on CPU, and elsewhere the model's own.
 
         Returns:
           The prompt followed by the new text. With `chat`, the reply alone.
@@ -183,7 +182,7 @@ class LanguageModel:
           True
         """
         sampling: Any = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-        sampling |= {"repetition_penalty": repetition_penalty, "seed": seed}
+        sampling |= {"repetition_penalty": repetition_penalty, "seed": seed, "stop": stop, "compute": compute}
         return "".join(self.stream(prompt, tokens, chat=chat, system=system, mesh=mesh, **sampling))
 
     @settings_restored()
@@ -214,29 +213,54 @@ class LanguageModel:
           >>> completion = jaxhp.load("runs/first").stream("Once", tokens=20)
           >>> text, why = "".join(completion), completion.reason
         """
-        rules, tokenizer = sampling_of(self._source.provenance, sampling, self._source.name), self.tokenizer
-        tokens = tokens_of(self._source.provenance) if tokens is None else tokens
-        if not tokenizer:
-            raise InputError(f"{self._source.name} has no tokenizer. Name one with --tokenizer.")
-        _check_request(prompt, tokens, chat, system)
-        stops = {tokenizer.eot, *stop_tokens(self._source.provenance)}
-        if chat:
-            template = ChatTemplate(tokenizer, self._source.settings.get("data.template_date"))
-            shown, start = [], template.prompt(prompt, system)
-            stops.add(template.end_of_turn())
-        else:
-            shown = tokenizer.encode(prompt).tolist()
-            start = [*self._start, *shown] or ([] if tokenizer.eot is None else [tokenizer.eot])
-        if not start:
-            raise InputError("the prompt is empty, and the tokenizer has no end-of-text token to start from.")
-        if max(start) >= self.architecture.vocab:
-            raise InputError(
-                f"the prompt holds {tokenizer.decode([max(start)])}, which the model has no embedding for."
-            )
-        mesh = mesh or self._mesh_that_fits()
-        module = self._module_on(mesh) if mesh else self.module
-        more = generate(module, self.architecture.max_context, start, tokens, rules, tokenizer.vocab)
-        return Completion(tokenizer, shown, more, {token for token in stops if token is not None})
+        options = self._writer.options(tokens, chat=chat, system=system, mesh=mesh, **sampling)
+        return self._writer.stream(self._current(), prompt, options)
+
+    @settings_restored()
+    def generate(
+        self, prompts: Sequence[Any], tokens: int | None = None, *, batch: int | None = None, **options: Any
+    ) -> list[str]:
+        """Continues many prompts at a time.
+
+        A prompt's random numbers come from the seed and its place in the list, whatever the batch and the mesh.
+
+        Args:
+          prompts: texts, lists of messages, or records that have either as `prompt` or `messages`.
+          tokens: the most to generate for each.
+          batch: the most prompts at a time. The default is 64 for each replica, or fewer if memory is short.
+          **options: the other arguments of `sample`. `chat` makes each text a user's turn.
+
+        Returns:
+          The new text of each, without its prompt.
+
+        Raises:
+          InputError: as for `sample`, or a prompt is malformed or too long for the model. Nothing has been generated.
+
+        Example:
+          >>> replies = jaxhp.load("runs/first").generate(["Once", "Twice"], tokens=20, temperature=0.7, seed=0)
+        """
+        return self._writer.generate(self._current(), prompts, self._writer.options(tokens, batch=batch, **options))
+
+    @settings_restored()
+    def generate_file(
+        self, prompts: str | os.PathLike, out: str | os.PathLike, tokens: int | None = None, **options: Any
+    ) -> Path:
+        """Does what `generate` does for a file of records, and shows its progress.
+
+        Args:
+          prompts: JSON Lines, a JSON array or Parquet, whose records have `prompt` or `messages`.
+          out: a new file. It gets each record as a line of JSON, in order and as soon as it can, with `completion` and
+            `finish_reason` added. That is `stop` or `length`.
+          tokens, **options: as for `generate`.
+
+        Returns:
+          The absolute path of `out`.
+
+        Raises:
+          InputError: as for `generate`, with the line at fault; or `out` exists.
+          RunError: `out` cannot be written.
+        """
+        return complete_file(self._writer, self._current(), prompts, out, self._writer.options(tokens, **options))
 
     @settings_restored()
     def export(self, out: str | os.PathLike, *, dtype: str = "float32", adapter: bool = False) -> Path:
@@ -281,16 +305,12 @@ class LanguageModel:
                 export.write_model(out, partial(on_host, read))
         return out
 
-    def _module_on(self, mesh: str) -> Model:
-        program = self._program({"mesh": mesh, "precision.compute": "float32"})
-        with self._reading() as read:
-            return program.model.with_weights(optax.tree.cast(read(program.resharder.logical), jnp.float32))
+    @cached_property
+    def _writer(self) -> Writer:
+        return Writer(self._source, self.tokenizer, self._platform, BUILT_IN)
 
-    def _mesh_that_fits(self) -> str | None:
-        """None if one device will do."""
-        capacity = device_memory(find_devices(self._platform, MeshShape())[0])
-        size = sum(4 * math.prod(one.shape) for one in types_of(self.architecture).values())
-        return "fsdp=-1" if capacity and size > WEIGHTS_SHARE * capacity else None
+    def _current(self) -> Current:
+        return Current(self._reading, parameters(self.module) if "module" in vars(self) else {})
 
     @contextmanager
     def _files(self, program: Program | None = None) -> Iterator[ModelWeights]:
@@ -317,32 +337,7 @@ class LanguageModel:
                     f"module's {name} has the shape {found}, but the architecture's has {wanted}. "
                     "Change the weights' values only."
                 )
-        yield lambda like: {
-            name: jax.device_put(np.asarray(weights[name], one.dtype), one.sharding) for name, one in like.items()
-        }
+        yield held_in(weights)
 
     def _program(self, given: Flat) -> Program:
-        carried = ("model.", "precision.keep_fp32", "precision.allow_half")
-        inherited = {key: value for key, value in self._source.settings.items() if key.startswith(carried)}
-        config = build(inherited | given | {"platform": self._platform})
-        shape = parse_mesh(config.mesh)
-        devices = find_devices(config.platform, shape)
-        shape = shape.filled(len(devices))
-        config.batch.micro, config.batch.accumulation = (
-            max(EVALUATION_TOKENS // config.model.context, 1),
-            2 * shape.pipe - 1,
-        )
-        return Program(resolve(config, shape, devices[0].platform, None, inherited), make_mesh(shape, devices))
-
-
-def _check_request(prompt: str, tokens: int, chat: bool, system: str | None) -> None:
-    if tokens < 0:
-        raise InputError(f"tokens is {tokens}, but must be 0 or more.")
-    if tokens > MAX_TOKENS:
-        raise InputError(f"tokens is {tokens}, but must be {MAX_TOKENS} or less.")
-    if any("\ud800" <= character <= "\udfff" for character in prompt + (system or "")):
-        raise InputError("the prompt is not valid UTF-8.")
-    if system is not None and not chat:
-        raise InputError("system is given, but chat is off. Add --chat.")
-    if chat and not prompt:
-        raise InputError("chat needs the user's turn: give --prompt.")
+        return Program(*recipe_to_use(self._source, self._platform, given))

@@ -16,9 +16,11 @@ from jaxhp.base.runtime.devices import find_devices, make_mesh
 from jaxhp.base.runtime.host import settings_restored
 from jaxhp.core.build import with_vocab, without_weights
 from jaxhp.core.parameters import constants, parameters
+from jaxhp.core.protocols import Model
 from jaxhp.run.load.language_model import LanguageModel
 from jaxhp.run.load.model_source import ModelSource, find_model
 from jaxhp.run.load.weights import ModelWeights
+from jaxhp.run.load.writer import OwnWriter
 from jaxhp.run.settings.recipe import outline_of
 from jaxhp.run.setup.model import for_inference
 from jaxhp.run.setup.own import check_builder, parts_of
@@ -47,7 +49,7 @@ def load(
 
     Returns:
       A `LanguageModel`, whose weights are read when they are first needed. With `model`, your `nnx.Module` on one
-      device, in float32, with dropout off and any adapters merged.
+      device, in float32, with dropout off and any adapters merged. A `Model` also has `generate`.
 
     Raises:
       InputError: there is no such model or tokenizer, or the model has a feature that jaxhp does not implement,
@@ -69,12 +71,14 @@ def load(
             raise InputError(f"{found.name} has no average of its weights. A run keeps one with eval.average.")
         if found.manifest:
             found.manifest.require_model_code(parts_of(model), found.name)
-        return LanguageModel(found, tokenizer, platform) if model is None else _own_module(found, model, platform)
+        if model is None:
+            return LanguageModel(found, tokenizer, platform)
+        return _own_module(found, model, tokenizer, platform)
     finally:
         found.release()  # a model that is merely open must not stop its run from pruning
 
 
-def _own_module(source: ModelSource, model: Any, platform: str) -> nnx.Module:
+def _own_module(source: ModelSource, model: Any, tokenizer: str | None, platform: str) -> nnx.Module:
     config, own = build(source.settings), frozenset(source.manifest.own if source.manifest else ())
     if "model" in parts_of(model) and not own & {"model", "language model"}:
         raise InputError(f"model is given, but {source.name} was not trained with one of your own. Leave it out.")
@@ -89,4 +93,7 @@ def _own_module(source: ModelSource, model: Any, platform: str) -> nnx.Module:
         name: jax.ShapeDtypeStruct(one.shape, jnp.float32, sharding=whole) for name, one in parameters(module).items()
     }
     step = source.manifest.step if source.manifest else 0
-    return for_inference(module, optax.tree.cast(weights.read(like), jnp.float32), step)
+    loaded = for_inference(module, optax.tree.cast(weights.read(like), jnp.float32), step)
+    if isinstance(loaded, Model) and outline.text:
+        loaded.writer = OwnWriter(source, model, tokenizer, platform)
+    return loaded

@@ -18,6 +18,15 @@ class Compiled(TypedDict, total=False):
     hlo: str
 
 
+class Generation(TypedDict):
+    """On one device, for prompts that fill the context."""
+
+    weight_bytes: int
+    cache_bytes: int  # of one prompt
+    context: int
+    prompts: int  # that `sample` takes at a time by default, on all devices together
+
+
 class SearchRow(TypedDict):
     mesh: str
     devices: int
@@ -51,6 +60,7 @@ class Figures(Compiled, Searched):
     batch: dict[str, int]
     memory_bytes: dict[str, int]
     capacity_bytes: int
+    generation: Generation | None  # None if the model cannot generate
     traffic_bytes: dict[str, int]
     collective_bytes: dict[str, dict[str, int]]
     model_flops: int | None

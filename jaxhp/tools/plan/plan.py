@@ -16,12 +16,14 @@ from jaxhp.base.runtime.host import settings_restored
 from jaxhp.base.terminal import warn
 from jaxhp.core.build import Build
 from jaxhp.data.sampling.examples import Indexed
+from jaxhp.engine.generate.generator import Generator
 from jaxhp.engine.per_example.loss import Loss
 from jaxhp.engine.pipeline.schedule import PipelineSchedule
 from jaxhp.engine.step.memory import state_memory, traced_memory
 from jaxhp.engine.step.traced import trace_step
 from jaxhp.layers.attention.kernels import Kernels, kernel_on, workspace_of
 from jaxhp.models.custom import CustomGPT
+from jaxhp.run.load.placed import rows_that_fit
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.settings.recipes import merge_without_data
 from jaxhp.run.setup.fitting import placed_model
@@ -31,7 +33,7 @@ from jaxhp.run.setup.own import BUILT_IN, OwnParts
 from jaxhp.run.setup.program import Program, abstract_program
 from jaxhp.run.store.checkpoints import Checkpointer
 from jaxhp.tools.plan.counts import count_step
-from jaxhp.tools.plan.figures import Compiled, Figures
+from jaxhp.tools.plan.figures import Compiled, Figures, Generation
 from jaxhp.tools.plan.gpu import compile_for_gpu, tracing_for
 from jaxhp.tools.plan.report import print_plan
 from jaxhp.tools.plan.timing import estimate_seconds
@@ -134,6 +136,7 @@ def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
         "memory_bytes": memory,
         "capacity_bytes": chip.memory,
         "fits": memory["total"] <= chip.usable_memory,
+        "generation": _generation(program, chip),
         "traffic_bytes": {axis: sum(kinds.values()) for axis, kinds in by_collective.items()},
         "collective_bytes": by_collective,
         "model_flops": model_flops,
@@ -167,6 +170,17 @@ def _traced_memory(
             step = trace_step(abstract_program(program.recipe, own, kernels.__getitem__))
     workspace = workspace_of(kernels, program.layout)
     return traced_memory(program, step, program.recipe.compute) | ({"workspace": workspace} if workspace else {})
+
+
+def _generation(program: Program, chip: Chip) -> Generation | None:
+    context = program.recipe.context
+    try:
+        generator = Generator(program.task, program.mesh, program.recipe.platform)
+        cache_bytes = generator.row_bytes(context)
+    except InputError:
+        return None
+    prompts = rows_that_fit(generator, context, chip.usable_memory) * generator.replicas
+    return {"weight_bytes": generator.weight_bytes, "cache_bytes": cache_bytes, "context": context, "prompts": prompts}
 
 
 def _with_state(program: Program, estimated: dict[str, int]) -> dict[str, int]:

@@ -77,6 +77,12 @@ def _print_estimates(found: Figures) -> None:
             f"{found['trained_parameters']:,} parameters train. The others are saved once, apart from the checkpoints."
         )
     answer(f"A checkpoint: {byte_size(found['checkpoint_bytes'])}")
+    if generation := found["generation"]:
+        answer(
+            f"Generation: {byte_size(generation['weight_bytes'])} of weights, and a cache of "
+            f"{byte_size(generation['cache_bytes'])} for each prompt of {counted(generation['context'], 'token')}. "
+            f"The mesh takes {generation['prompts']:,} at a time."
+        )
     if found["attention"]:
         why = f" ({found['why_not_fused']})" if found["why_not_fused"] else ""
         answer(f"Attention: {found['attention']}{why}")
