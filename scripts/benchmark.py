@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import generation
 import whole_runs
 from contenders import Case, Tuning
 
@@ -144,6 +145,7 @@ MEASURES: dict[str, Callable[[], dict[str, Any]]] = {
     "context": whole_runs.context_memory,
     "saving": whole_runs.saving,
     "host-memory": whole_runs.host_memory,
+    "generation": generation.against_transformers,
 }
 
 

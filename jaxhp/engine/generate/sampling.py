@@ -40,9 +40,16 @@ class Sampling:
     def rules(self, vocab: int, stops: Collection[int] = ()) -> "Rules":
         """To draw among the first `vocab` tokens, until one of the `stops`."""
         tokens = np.arange(vocab)
-        numbers = self.temperature, min(self.top_k, vocab), self.top_p, self.min_p, self.repetition_penalty
-        masks = np.isin(tokens, self.suppress_tokens), np.isin(tokens, list(stops))
-        return Rules(*map(np.float32, numbers), *masks, noise.seed_of(str(self.seed)))
+        return Rules(
+            np.float32(self.temperature),
+            np.float32(min(self.top_k, vocab)),
+            np.float32(self.top_p),
+            np.float32(self.min_p),
+            np.float32(self.repetition_penalty),
+            np.isin(tokens, self.suppress_tokens),
+            np.isin(tokens, list(stops)),
+            noise.seed_of(str(self.seed)),
+        )
 
 
 class Rules(NamedTuple):
