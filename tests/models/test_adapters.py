@@ -119,3 +119,17 @@ def test_stage_after_stage_gives_one_adapter_on_the_first_base_with_its_new_toke
         np.testing.assert_allclose(
             theirs(torch.tensor(tokens)).logits.detach(), jaxhp.load(ours).module(tokens), atol=1e-4
         )
+
+
+@pytest.mark.parametrize(("family", "targets"), [("qwen3_moe", "all-linear"), ("mixtral", "mlp.up")])
+def test_adapters_on_experts_give_the_runs_logits_in_peft_and_here(libraries, tmp_path, family, targets):
+    torch, _, peft = libraries
+    base, data = write_base(libraries, tmp_path / "base", family), chats.sums(tmp_path / "sums.jsonl", 8)
+    words = f"train {TUNE} --init {base} --lora.rank 3 --lora.alpha 5 --lora.targets {targets} --out {tmp_path}/run"
+    assert main(f"{words} --data.train {data} --data.validation {data}".split()) == 0
+    adapter = jaxhp.load(tmp_path / "run").export(tmp_path / "adapter", adapter=True)
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
+    for ours in tmp_path / "run", adapter:
+        assert_same_logits(torch, theirs, ours)
+    with theirs.disable_adapter(), pytest.raises(AssertionError):
+        assert_same_logits(torch, theirs, adapter)

@@ -79,26 +79,28 @@ def read_adapter(name: str, config: JsonObject, family: Family, shapes: Mapping[
     factors, rows, replaced = {}, {}, {}
     unused = set(tensors)
 
-    def take(key: str) -> np.ndarray | None:
-        unused.discard(key)
-        return tensors.get(key)
+    def take(key: str, shape: tuple[int, ...]) -> np.ndarray | None:
+        """The experts' tensors are stacked."""
+        keys = Place(key).keys(shape)
+        unused.difference_update(keys)
+        if tensors.keys().isdisjoint(keys):
+            return None
+        return np.stack([tensors[one] for one in keys]) if EXPERT in key else tensors[key]
 
     for ours, shape in {HEAD: shapes[TOKENS], **shapes}.items():
         place = place_of(ours, family)
         module, layer = place.key.removesuffix(".weight"), ours.rpartition(".")[0]
-        if EXPERT in module:
-            continue
         try:
-            if (whole := take(place.key)) is not None:
-                replaced[ours] = _own_columns(whole.T if place.transposed else whole, place)
+            if (whole := take(place.key, shape)) is not None:
+                replaced[ours] = _own_columns(whole.mT if place.transposed else whole, place)
                 _require_shape(ours, replaced[ours].shape, shape)
             infix = "lora_embedding_{}" if ours.endswith(".embedding") and ours != HEAD else "lora_{}.weight"
-            a, b = (take(f"{module}.{infix.format(factor)}") for factor in "AB")
+            a, b = (take(f"{module}.{infix.format(factor)}", shape) for factor in "AB")
             if a is not None or b is not None:
-                pair = _factors(a, b, _scale(config, module, len(a)), place, transposed=ours != HEAD)  # type: ignore[arg-type]
-                _require_shape(ours, (len(pair[0]), pair[1].shape[1]), shape)
+                pair = _factors(a, b, _scale(config, module, a.shape[-2]), place, transposed=ours != HEAD)  # type: ignore[arg-type, union-attr]
+                _require_shape(ours, (*pair[0].shape[:-1], pair[1].shape[-1]), shape)
                 factors[f"{layer}.lora_a"], factors[f"{layer}.lora_b"] = pair
-            if (values := take(f"{module}.{ROWS}")) is not None:
+            if (values := take(f"{module}.{ROWS}", shape)) is not None:
                 rows[ours] = Rows(_trained_tokens(config, module), values)
                 _require_shape(layer, values.shape, (len(rows[ours].tokens), shape[1]))
         except (TypeError, ValueError, KeyError, AttributeError, re.error) as error:
@@ -151,9 +153,9 @@ def _scale(config: JsonObject, module: str, rank: int) -> float:
 
 def _factors(a: np.ndarray, b: np.ndarray, scale: float, place: Place, transposed: bool) -> list[np.ndarray]:
     """Two whose product is the change to our parameter. Where a tensor holds several, each needs only some ranks."""
-    left, right = (a.T, scale * _own_columns(b.T, place)) if transposed else (b, scale * a)
-    needed = right.any(axis=1)
-    return [left[:, needed], right[needed]]
+    left, right = (a.mT, scale * _own_columns(b.mT, place)) if transposed else (b, scale * a)
+    needed = right.any(axis=-1).reshape(-1, right.shape[-2]).any(axis=0)
+    return [left[..., needed], right[..., needed, :]]
 
 
 def _trained_tokens(config: JsonObject, module: str) -> list[int]:

@@ -23,8 +23,8 @@ from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from jaxhp.models.architecture import Architecture
 from jaxhp.models.gpt import types_of
 from jaxhp.models.hf.config import config_for, half_dtype, same_rope, settings_from
-from jaxhp.models.hf.places import Place, place_of
-from jaxhp.models.hf.weights import as_tensors, fingerprint, has_weights, write_weights
+from jaxhp.models.hf.places import EXPERT, Place, place_of
+from jaxhp.models.hf.weights import Types, as_tensors, fingerprint, has_weights, write_weights
 from jaxhp.run.load.adapter import CONFIG, ROWS, TABLES, WEIGHTS
 from jaxhp.run.load.model_source import ModelSource
 
@@ -58,11 +58,7 @@ class Export:
     def write_adapter(self, out: Path, lora: LoraSettings, factors: Mapping[str, np.ndarray], read: Read) -> None:
         """`factors` are the adapters' by name, such as `blocks.0.attn.query.lora_a`."""
         assert lora.rank
-        if self._arch.experts and any(".mlp." in name for name in factors):
-            raise InputError(
-                "the run has adapters on its experts, which are not written for peft. Export it merged, or train with "
-                "--lora.targets attn."
-            )
+        factors = _with_whole_experts(factors, types_of(self._arch), lora.rank)
         layers: defaultdict[str, dict[Place, str]] = defaultdict(dict)  # ours, by their module and the place in it
         for layer in [name.removesuffix(".lora_a") for name in factors if name.endswith(".lora_a")]:
             place = place_of(f"{layer}.kernel", self._family)
@@ -76,7 +72,7 @@ class Export:
             for factor, array in {"lora_A": a, "lora_B": b}.items():
                 place = Place(f"base_model.model.{module}.{factor}.weight", transposed=True)
                 tensors |= as_tensors(self._cast(module, array), place)
-            ranks[module.split(".", 3)[-1]] = len(b)  # by its name within a block
+            ranks[module.split(".", 3)[-1].rpartition(f"{EXPERT}.")[2]] = b.shape[-2]  # within a block, or an expert
         tables = [name for name in TABLES if lora.tokens and name in types_of(self._arch)]
         trained_tokens = {}
         for name, table in read(tables).items():
@@ -191,7 +187,19 @@ class Export:
 def _joined(parts: Mapping[Place, tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     """One adapter for a tensor that holds several kernels side by side. Its rank is the sum of theirs."""
     padded = [
-        np.pad(b, [(0, 0), (place.part * b.shape[1], (place.parts - 1 - place.part) * b.shape[1])])
+        np.concatenate([b if part == place.part else np.zeros_like(b) for part in range(place.parts)], -1)
         for place, (_, b) in parts.items()
     ]
-    return np.concatenate([a for a, _ in parts.values()], axis=1), np.concatenate(padded)
+    return np.concatenate([a for a, _ in parts.values()], -1), np.concatenate(padded, -2)
+
+
+def _with_whole_experts(factors: Mapping[str, np.ndarray], types: Types, rank: int) -> dict[str, np.ndarray]:
+    """peft loads experts' adapters only if all three of their layers have one. A missing one gets zeros."""
+    adapted = {name.rsplit(".", 2)[0] for name in factors}
+    zeros = {}
+    for name, kernel in types.items():
+        if kernel.ndim == 3 and name.rsplit(".", 2)[0] in adapted:
+            (experts, inward, outward), layer = kernel.shape, name.removesuffix(".kernel")
+            zeros[f"{layer}.lora_a"] = np.zeros((experts, inward, rank), np.float32)
+            zeros[f"{layer}.lora_b"] = np.zeros((experts, rank, outward), np.float32)
+    return zeros | dict(factors)
