@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxhp.base.arithmetic import round_up
 from jaxhp.base.config.layout import Layout
 from jaxhp.base.errors import InputError
 from jaxhp.core.call import Call
@@ -17,10 +16,13 @@ from jaxhp.core.parameters import bind, parameters
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.context import own_positions, sum_before
 from jaxhp.core.spmd.opaque import barrier
+from jaxhp.core.spmd.rounds import Term
 from jaxhp.core.spmd.tensor import require_divisible
 from jaxhp.core.weights import PRODUCT, Weight, Weights
 from jaxhp.layers.dense import INIT_STD, Dense, widest
+from jaxhp.layers.dispatch import DEVICE_ROOM, Routed, dispatch
 from jaxhp.layers.mlp import MLP, Map
+from jaxhp.layers.queues import places
 
 
 class Router(Dense):
@@ -82,63 +84,51 @@ class Experts(MLP):
         require_divisible("the number of experts", self.experts, "expert")
         probabilities = call.residual.enter(jax.nn.softmax(self.router(x).astype(jnp.float32)))
         x = call.residual.enter(x.astype(widest(self.up, self.gate)))
-        batch, length, width = x.shape
         gates, chosen = lax.top_k(probabilities, self.per_token)  # [batch, position, choice]
         if self.normalize_gates:
             gates = gates / gates.sum(-1, keepdims=True)
+        asks = jax.nn.one_hot(chosen, self.experts, dtype=jnp.int32)  # [batch, position, choice, expert]
+        if self.capacity_per_token and call.training:
+            chosen = jnp.where(self._is_dropped(asks, call), -1, chosen)
 
-        chosen = chosen.reshape(batch, -1)  # [batch, position x choice]
-        asks = jax.nn.one_hot(chosen, self.experts, dtype=jnp.int32)  # [batch, position x choice, expert]
-        serve = self._serve_queues if self.capacity_per_token else self._serve_tiles
-        answers = serve(x, chosen, asks, call).reshape(batch, length, self.per_token, width)
-        y = (answers.astype(jnp.float32) * gates[..., None]).sum(2).astype(answers.dtype)
+        routed = Routed(*(array.reshape(-1, array.shape[-1]) for array in (x, chosen, gates)))
+        y, peaks = self._answers(routed, call)
+        call.peaks |= peaks
 
         load = c.psum(_mean(asks, call), "context") / c.size("context")  # [batch, expert]
         call.report("balance_loss", self.experts * (load * _mean(probabilities, call)).sum(-1), self.balance_weight)
-        return call.residual.leave(y)
+        return call.residual.leave(y.reshape(x.shape))
 
     def has_loops(self, layout: Layout, length: int, training: bool) -> bool:
-        return layout.mesh.expert * layout.mesh.context > 1 and not training  # the rounds of `_dispatch_all`
+        return layout.mesh.expert > DEVICE_ROOM * self.per_token  # or else every token goes to every device at once
 
     def _outer_axes(self) -> dict[str, int]:
         return {"expert": self.experts}
 
-    def _serve_queues(self, x: Array, chosen: Array, asks: Array, call: Call) -> Array:
-        """Tokens queue for an expert in order of position, so that no token's fate depends on a later one."""
-        length = x.shape[1] * c.size("context")
-        capacity = min(math.ceil(self.capacity_per_token * length), length)
-        queued = asks.cumsum(1) + sum_before(asks.sum(1, keepdims=True))
-        place = (queued * asks).sum(-1) - 1  # in the chosen expert's queue
-        if call.training:
-            call.report("dropped_tokens", _mean((place >= capacity)[..., None], call)[:, 0])
-        dispatch = self._dispatch if call.training or capacity == length else self._dispatch_all
-        return dispatch(x, chosen, place, capacity, call)
+    def _is_dropped(self, asks: Array, call: Call) -> Array:
+        """A sequence's tokens queue in order of position, so that no token's fate depends on a later one."""
+        capacity = math.ceil(self.capacity_per_token * asks.shape[1] * c.size("context"))
+        earlier = sum_before(asks.sum((1, 2), keepdims=True))
+        is_dropped = places(asks) + (earlier * asks).sum(-1) >= capacity
+        call.report("dropped_tokens", _mean(is_dropped[..., None], call)[:, 0])
+        return is_dropped
 
-    def _serve_tiles(self, x: Array, chosen: Array, asks: Array, call: Call) -> Array:
-        """Drops no token: sorts them by expert, and pads each expert's run to whole tiles (Gale et al., 2023).
-
-        However the tokens are routed, the tiles hold less than twice as many rows. The tokens stay on their device.
-        """
-        chosen, asks = chosen.ravel(), asks.reshape(-1, self.experts)  # by row: [batch x position x choice]
-        size = math.ceil(len(chosen) / self.experts)  # rows in a tile
-        count = min(len(chosen), (len(chosen) + self.experts * (size - 1)) // size)  # the most tiles that can be needed
-        tiles_of = (asks.sum(0) + size - 1) // size  # [expert]
-        ends = tiles_of.cumsum()
-        expert_of = (jnp.arange(count)[:, None] >= ends[None, :-1]).sum(-1)  # [tile]
-        slot = (ends - tiles_of)[chosen] * size + (asks.cumsum(0) * asks).sum(-1) - 1  # [row]
-
+    def _answers(self, routed: Routed, call: Call) -> Term:
         @partial(jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(PRODUCT))  # and no weight's copy
-        def transform(weights: Weights, tiles: Array) -> tuple[Array, dict[str, Array]]:
-            inner = Call(watched=call.watched)
-            by_tile = {name: _of_experts(weight, expert_of) for name, weight in weights.items()}
-            return bind(self, by_tile)._transform(tiles, inner.watcher(self)), inner.peaks
+        def answers(weights: Weights, routed: Routed) -> Term:
+            whole = {name: _for_rounds(weight, routed) for name, weight in weights.items()}
 
-        width = x.shape[-1]
-        rows = jnp.repeat(x.reshape(-1, width), self.per_token, 0)
-        tiles = jnp.zeros_like(x, shape=(count * size, width)).at[slot].set(rows, unique_indices=True)
-        answers, peaks = transform(self._weights(), tiles.reshape(count, size, width))
-        call.peaks |= peaks
-        return answers.reshape(-1, width).at[slot].get(unique_indices=True)
+            def transform(rows: Array, gates: Array, which: Array | None) -> Term:
+                inner = Call(watched=call.watched)
+                layer = bind(self, whole if which is None else jax.tree.map(lambda array: array[which], whole))
+                watch = inner.watcher(self)
+                hidden = layer._hidden(rows, watch)  # narrower than the answer, so cheaper to gate
+                gated = (hidden.astype(jnp.float32) * gates[..., None]).astype(hidden.dtype)
+                return watch(layer.down(gated)), inner.peaks
+
+            return dispatch(transform, routed, self.experts)
+
+        return answers(self._weights(), routed)
 
     def _weights(self) -> Weights:
         """Those that have an `expert` dimension, by name."""
@@ -149,48 +139,27 @@ class Experts(MLP):
             for inner in parameters(layer)
         }
 
-    def _dispatch(self, x: Array, chosen: Array, place: Array, capacity: int, call: Call) -> Array:
-        """The chosen experts' outputs, `[batch, position x choice, width]`, with zeros for places past the capacity."""
-        batch, _, width = x.shape
-        places = round_up(capacity, c.size("context"))
-        index = (chosen, jnp.arange(batch)[:, None], jnp.where(place < capacity, place, places))
-        queues = jnp.zeros_like(x, shape=(self.experts, batch, places, width))
-        queues = queues.at[index].add(jnp.repeat(x, self.per_token, 1), mode="drop")
-        queues = c.psum_scatter(queues, "context", 2)  # each device has filled some places, and serves an equal share
-
-        arrived = c.all_to_all(queues.reshape(self.experts, -1, width), "expert", 0, 1)
-        answers = c.all_to_all(self._transform(arrived, call.watcher(self)), "expert", 1, 0).reshape(queues.shape)
-        return c.gather(answers, "context", 2).at[index].get(mode="fill", fill_value=0)
-
-    def _dispatch_all(self, x: Array, chosen: Array, place: Array, capacity: int, call: Call) -> Array:
-        """`_dispatch` with no token dropped, and in its memory: serves the queues in rounds of `capacity` places."""
-        # ZeRO 3 gathers each kernel once, and not in every round.
-        gathered = bind(self, {name: weight.whole() for name, weight in self._weights().items()})
-        last = c.pmax(place.max(), ("expert", "context"))  # devices that exchange tokens must run the same rounds
-
-        def serve(first: Array) -> Array:
-            waiting = jnp.where(place >= first, place - first, capacity)
-            return gathered._dispatch(x, chosen, waiting, capacity, Call())
-
-        def add_round(answers: Array, first: Array) -> tuple[Array, None]:
-            return lax.cond(first <= last, lambda: answers + serve(first), lambda: answers), None
-
-        later_rounds = jnp.arange(capacity, x.shape[1] * c.size("context"), capacity)
-        return lax.scan(add_round, serve(jnp.int32(0)), later_rounds)[0]
-
 
 def _mean(values: Array, call: Call) -> Array:
-    """Over the real tokens of each sequence, from `[batch, position x any, n]`, once `context` is averaged over."""
+    """Over the real tokens of each sequence, from `[batch, position, ..., n]`, once `context` is averaged over."""
     values = values.astype(jnp.float32)
     if call.real is None:
-        return values.mean(1)
+        return values.reshape(len(values), -1, values.shape[-1]).mean(1)
     real = call.real.astype(jnp.float32)
     weights = own_positions(real / jnp.maximum(real.sum(1, keepdims=True), 1) * real.shape[1])  # 1 with no padding
     return (values.reshape(*weights.shape, -1, values.shape[-1]) * weights[..., None, None]).mean((1, 2))
 
 
-def _of_experts(weight: Weight, experts: Array) -> Weight:
-    """The matrices of these experts, from whichever devices hold them."""
-    # Tied to the routing, the gather cannot be moved out of the loop over microbatches, and held for a whole step.
-    value, experts = barrier((lax.stop_gradient(weight.value), experts))
-    return jax.tree.map(lambda array: c.gather(array, "expert", 0)[experts], replace(weight, value=value).whole())
+def _for_rounds(weight: Weight, routed: Routed) -> Weight:
+    """With every collective of its use done once and beforehand, as each device runs its own number of rounds."""
+    value = lax.stop_gradient(weight.value)
+    if weight.use.gather is not None:
+        # Tied to the routing, the gather cannot be moved out of the loop over microbatches, and held for a whole step.
+        value, _ = barrier((value, routed.chosen))
+    whole = replace(weight, value=value).whole().used_on(routed.x)
+    return replace(whole, master=jax.tree.map(_unread, whole.master))
+
+
+# A master is only there to be handed its gradient. As zeros, it is not kept for the backward pass's rounds.
+_unread = jax.custom_jvp(lambda master: jnp.zeros_like(master))
+_unread.defjvp(lambda masters, changes: (jnp.zeros_like(*masters), *changes))

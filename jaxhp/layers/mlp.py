@@ -57,18 +57,19 @@ class MLP(Layer):
         """From `[..., width]` to the same. In a `Model`, pass the `call`."""
         residual = residual_of(call, self.up)
         x = residual.enter(x.astype(widest(self.up, self.gate)))
-        return self._transform(x, (call or Call()).watcher(self), residual.leave)
+        watch = (call or Call()).watcher(self)
+        return watch(self.down(self._hidden(x, watch), residual.leave))
 
     def _outer_axes(self) -> dict[str, int]:
         return {}
 
-    def _transform(self, x: Array, watch: Map, reduce: Map | None = None) -> Array:
+    def _hidden(self, x: Array, watch: Map) -> Array:
         require_divisible("an MLP's hidden width", self.hidden)
         up, gate = watch(self.up(x)), watch(self.gate(x)) if self.gate else None
         # A user's function may use parameters, its own or the model's, whose gradients only plain autodiff finds.
         is_lean = isinstance(self.up.kernel.get_value(), Weight) and _is_of_jax(self.activation)
         activate = _activate if is_lean else _activation
-        return watch(self.down(watch(activate(self.activation, self.down.compute, up, gate)), reduce))
+        return watch(activate(self.activation, self.down.compute, up, gate))
 
 
 def _is_of_jax(function: Map) -> bool:

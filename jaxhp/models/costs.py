@@ -5,8 +5,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from jaxhp.base.arithmetic import divisors
+from jaxhp.base.config.layout import Layout
 from jaxhp.core.outline import Placed, Traffic
 from jaxhp.layers import AttentionShape, Logits
+from jaxhp.layers.dispatch import EXPERT_ROOM, device_room
 from jaxhp.models.architecture import Architecture
 
 LEAST_POSITIONS = 2048  # of a sequence on one device; the context axis is not searched for shorter runs of them
@@ -45,8 +47,8 @@ class GPTCosts:
         fresh = sums // layout.interleave if held.scanned and (layout.accumulation > 1 or mesh.pipe > 1) else 0
         if layout.exact:  # a microbatch's gradients are whole, whatever the ZeRO stage
             fresh = 4 * trained.whole
-        if arch.experts and not arch.capacity_factor:  # one layer's experts, gathered and then copied for their tiles
-            copies, sums = copies + 3 * size * mesh.expert * held.layer, sums + 3 * 4 * mesh.expert * trained.layer
+        elif arch.experts and layout.accumulation > 1:  # a layer's, to which its rounds add
+            fresh = max(fresh, 4 * trained.layer)
         workspace = self._attention.workspace_bytes(layout, kernel, size)
         kinds = {
             "masters": 4 * trained.owned,
@@ -105,19 +107,12 @@ class GPTCosts:
             * (mesh.pipe > 1 and not layout.sequence),
             ("permute", ("pipe",)): 2 * ticks * stream / mesh.tensor * (mesh.pipe > 1),
             ("all-reduce", ("pipe",)): 4 * microbatches * stream / mesh.tensor,
-            ("all-to-all", ("expert",)): passes
-            * (4 + 2 * again)
-            * stream
-            * arch.experts_per_token
-            * arch.capacity_factor,
+            ("all-to-all", ("expert",)): passes * (4 + 2 * again) * stream * self._arrivals(layout),
             ("all-gather", ("fsdp",)): size * ((2 + again) * each_tick if zero == 3 else held.whole),
             ("reduce-scatter", ("fsdp",)): 4 * scattered if zero > 1 else sum_bytes * trained.whole,
             ("all-to-all", ("context",)): passes * (2 + (layout.recompute != "none")) * heads,
             ("all-reduce", copies): sum_bytes * trained.owned,
         }
-        if arch.experts and not arch.capacity_factor:  # the experts travel, and not the tokens
-            traffic["all-gather", ("expert",)] = passes * 2 * size * mesh.expert * held.layer
-            traffic["reduce-scatter", ("expert",)] = passes * 4 * mesh.expert * trained.layer
         flops = tokens * (passes * forward + microbatches * (4 * held.table + 2 * trained.table))
         return traffic, flops
 
@@ -130,7 +125,12 @@ class GPTCosts:
     @property
     def _routed_rows(self) -> float:
         """How many rows of an MLP's input a token takes up: with experts, its choices and their spare room."""
-        return self.arch.experts_per_token * (self.arch.capacity_factor or 2) if self.arch.experts else 1
+        return self.arch.experts_per_token * EXPERT_ROOM if self.arch.experts else 1
+
+    def _arrivals(self, layout: Layout) -> float:
+        """How many rows reach a device's experts, for each token of its own."""
+        tokens, devices = layout.micro_tokens(self.arch.context), layout.mesh.expert
+        return devices * device_room(tokens, self.arch.experts_per_token, devices) / tokens if self.arch.experts else 0
 
     def _layer(self, placed: Placed) -> _Activations:
         arch, (layout, held, size, _, platform, kernel, _) = self.arch, placed
@@ -140,7 +140,7 @@ class GPTCosts:
         routed = self._routed_rows
         hidden = size * routed * arch.mlp_width / mesh.tensor
         inward = 2 if arch.traits.gated else 1
-        dense_inputs = size * arch.width * (1 + routed * (2 if arch.experts else 1))
+        dense_inputs = size * arch.width * (2 + self._arrivals(layout))
         # The input of `attn.out` is the kernel's result, which takes room of its own once it is transposed or stacked.
         attended = 0 if kernel == "cudnn" and mesh.pipe == mesh.context == 1 and not held.scanned else heads
         attention = self._attention.kept_bytes(mesh, kernel, size, platform) / mesh.tensor + attended
@@ -149,6 +149,7 @@ class GPTCosts:
             norm_inputs += heads * (1 + arch.kv_heads / arch.heads)
         needed = norm_inputs + dense_inputs + attention + (inward + 1) * hidden
         products = 2 * stream + heads * (1 + 2 * arch.kv_heads / arch.heads) + inward * hidden
+        products += size * arch.width * self._arrivals(layout)
         return _Activations(needed, {"none": needed, "selective": products, "full": stream}[layout.recompute])
 
     def _activations(self, placed: Placed) -> float:

@@ -13,6 +13,8 @@ from jaxhp.models.gpt import GPT
 from tests import compiled, tiny
 from tests.models.test_reference import reference_loss
 
+slow = pytest.mark.slow
+
 
 @pytest.mark.parametrize("k", [1, 2])
 def test_routing_matches_a_token_by_token_reference(k):
@@ -64,12 +66,40 @@ def test_the_gradient_includes_the_balancing_loss_weighted_by_the_loss_weights()
 CROWDED = {"model__experts": 4, "model__layers": 2, "model__capacity_factor": 0.5, "model__dropout": 0.0}
 
 
-def every_expert(w, x, name):
-    """Runs every expert on every token, and mixes the best two."""
+def every_expert(w, x, name, k=2):
+    """Runs every expert on every token, and mixes the best `k`."""
     probabilities = jax.nn.softmax(x @ w[f"{name}.router.kernel"])
-    gates = probabilities * (probabilities >= jnp.sort(probabilities)[..., -2:-1]).astype(x.dtype)
+    gates = probabilities * jax.nn.one_hot(jax.lax.top_k(probabilities, k)[1], probabilities.shape[-1]).sum(-2)
     hidden = jax.nn.gelu(jnp.einsum("btw,ewh->bteh", x, w[f"{name}.up.kernel"]))
-    return jnp.einsum("bteh,ehw,bte->btw", hidden, w[f"{name}.down.kernel"], gates / gates.sum(-1, keepdims=True))
+    gates = gates / gates.sum(-1, keepdims=True) if k > 1 else gates
+    return jnp.einsum("bteh,ehw,bte->btw", hidden, w[f"{name}.down.kernel"], gates)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "k", "settings"),
+    [
+        ("1x1x1", 2, {"model__experts": 16}),
+        ("1x1x1", 1, {"model__experts": 64, "batch__micro": 1}),  # fewer tokens than experts
+        ("expert=2,tensor=2", 2, {"model__experts": 16}),  # every token goes to every device
+        ("fsdp=2,expert=4", 1, {"model__experts": 8}),  # and here to some, in rounds
+        pytest.param("expert=8,context=2", 2, {"model__experts": 16, "parallel__recompute": "full"}, marks=slow),
+    ],
+)
+@pytest.mark.every_jax
+def test_gradients_equal_those_of_running_every_expert_however_the_tokens_are_routed(mesh, k, settings):
+    shape = {"model__layers": 1, "model__dropout": 0.0, "model__balance_weight": 0.0, "model__experts_per_token": k}
+    program = tiny.program(mesh, **shape, **settings)
+    drawn, router = tiny.random_weights(program), "blocks.0.mlp.router.kernel"
+    batch = tiny.batch(program)._replace(loss_weights=np.ones((16, 16), np.float32))
+    reference = jax.jit(jax.value_and_grad(partial(reference_loss, layers=1, heads=4, mlp=partial(every_expert, k=k))))
+    leaning = {"blocks.0.mlp_norm.bias": 8 * drawn["blocks.0.mlp_norm.bias"]}
+    for weights in (drawn, drawn | leaning, drawn | {router: 0 * drawn[router]}):  # in a tie, the first are chosen
+        loss, gradients = tiny.loss_and_gradients(program, weights, batch)
+        with jax.numpy_rank_promotion("allow"):
+            expected_loss, expected = reference(weights, batch)
+        assert loss == pytest.approx(float(expected_loss), rel=1e-6)
+        tiny.assert_same_gradients(gradients, expected)
+    assert gradients["blocks.0.mlp.up.kernel"].any((1, 2)).sum() == k
 
 
 @cache

@@ -12,6 +12,7 @@ from tests.released import surface
 RELEASED = json.loads((Path(__file__).parent / "surface.json").read_text())
 # These defaults now come from the model's generation_config.json, as CHANGELOG.md says.
 FROM_THE_MODEL = {"load().sample": ["tokens", "temperature", "top_k", "top_p", "seed"], "load().stream": ["tokens"]}
+NEW_DEFAULTS = {"model.capacity_factor": 0.0}  # likewise in CHANGELOG.md
 
 
 def accepts_every_old_call(old, new):
@@ -43,7 +44,7 @@ def test_load_still_takes_a_path_as_its_model():
 
 def test_every_setting_keeps_its_name_and_default():
     found = surface.describe()["settings"]
-    assert {key: found[key] for key in RELEASED["settings"]} == RELEASED["settings"]
+    assert {key: found[key] for key in RELEASED["settings"]} == RELEASED["settings"] | NEW_DEFAULTS
 
 
 def test_every_setting_is_in_the_manual():

@@ -208,8 +208,9 @@ class ModelSettings(Section):
         BINDS_WEIGHTS, older=None, idle=rules.NO_EXPERTS,
     )  # fmt: skip
     capacity_factor: NonNegative = setting(
-        1.25, "an expert's room, over its even share of a sequence; 0 drops no token", BINDS_RUN, idle=rules.NO_EXPERTS
-    )
+        0.0, "an expert's room, over its even share of a sequence; 0 drops no token",
+        BINDS_RUN, anew=rules.on_init, idle=rules.NO_EXPERTS,
+    )  # fmt: skip
     z_loss: NonNegative = setting(
         0.0,
         "weight of the square of the logits' log-sum-exp in the loss",

@@ -147,7 +147,7 @@ def _read_experts(config: JsonObject, arch: Flat) -> Flat:
         return {"experts": 0}
     # Transformers adds a balancing loss only if asked. It sums over a token's choices, and averages over the layers.
     weight = config.get("router_aux_loss_coef", 0.001) if config.get("output_router_logits") else 0
-    return {"capacity_factor": 0, "balance_weight": weight * arch["experts_per_token"] / arch["layers"]}
+    return {"balance_weight": weight * arch["experts_per_token"] / arch["layers"]}
 
 
 def _shortest(pattern: str) -> str:

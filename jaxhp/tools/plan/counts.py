@@ -10,6 +10,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxhp.core.spmd.jaxprs import COLLECTIVES, PRODUCTS, axes_of, inner_jaxprs, opened, shape_of
+from jaxhp.core.spmd.rounds import OVERFLOW
 from jaxhp.engine.step.traced import bytes_of
 
 _SAME_VALUES = ("convert_element_type", "pvary", "copy", "optimization_barrier")
@@ -33,7 +34,7 @@ class Counts:
 
 
 def count_step(step: core.ClosedJaxpr) -> Counts:
-    """Of a step from `trace_step`. A `while_loop`, whose number of turns is not known, counts once."""
+    """Of a step from `trace_step`. A `while_loop` counts once, but for the rounds that only uneven routing needs."""
     counts = Counts()
     _walk(step, [], 1, counts)
     return counts
@@ -69,7 +70,7 @@ def _walk(jaxpr: core.Jaxpr | core.ClosedJaxpr, arguments: list[ArrayLike | None
                 for value, var in zip(values, opened(body).invars, strict=True)
             ]
             _walk(body, on_every_turn, runs * params["length"], counts)
-        else:
+        elif OVERFLOW not in str(equation.source_info.name_stack):
             for inner in inner_jaxprs(equation):
                 _walk(inner, [] if name == "while" else values, runs, counts)
 

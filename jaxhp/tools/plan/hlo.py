@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from jaxhp.core.spmd.rounds import OVERFLOW
+
 Kind = Literal["products", "attention", "other"]
 KINDS: tuple[Kind, ...] = ("products", "attention", "other")
 COLLECTIVES = ("all-reduce", "all-gather", "reduce-scatter", "all-to-all", "collective-permute")
@@ -71,10 +73,11 @@ class Module:
     """A scheduled HLO module. Every branch of a conditional counts as taken each time.
 
     A kernel is taken to read each operand and write each result once, unless it only slices an operand or updates one
-    in place. Caches are ignored.
+    in place. Caches are ignored. The loops of `in_rounds` run `overflow_rounds` times: none under even routing.
     """
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, overflow_rounds: int = 0) -> None:
+        self._overflow_rounds = overflow_rounds
         self._computations: dict[str, Computation] = {}
         for is_entry, name, lines in _COMPUTATION.findall(text):
             self._computations[name] = {found.name: found for found in map(_parse, lines.splitlines())}
@@ -117,11 +120,15 @@ class Module:
         yield self._computations[name], runs
         for instruction in self._computations[name].values():
             if instruction.operation == "while":
-                trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', instruction.attributes)
-                yield from self._scheduled(instruction.called("body")[0], runs * (int(trips[1]) if trips else 1))
+                yield from self._scheduled(instruction.called("body")[0], runs * self._turns(instruction))
             elif instruction.operation in ("call", "conditional"):
                 for inner in instruction.called("(?:to_apply|branch_computations|true_computation|false_computation)"):
                     yield from self._scheduled(inner, runs)
+
+    def _turns(self, loop: Instruction) -> int:
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
+            return int(known[1])
+        return self._overflow_rounds if OVERFLOW in loop.attributes else 1
 
     def _kernel(self, instruction: Instruction, computation: Computation, runs: int) -> Kernel | None:
         if instruction.operation not in ("fusion", "custom-call", "copy", "sort"):
