@@ -40,6 +40,7 @@ class Call:
     start: Array | int = 0  # [example, 1]: the position of the first token
     capacity: int = 0  # the most positions that a layer must remember. 0 in training
     state: dict[int, Any] = field(default_factory=dict)  # what the layers remember of the `real` tokens, by their site
+    remembers_wide: bool = False  # `remember` holds and returns half precision as float32
 
     # What is reported:
     reports: dict[str, list[tuple[Array | Metric, float]]] | None = None  # with their loss weights. None but in a block
@@ -80,6 +81,7 @@ class Call:
     def remember(self, x: Array, axis: int = 1) -> Array:
         """In generation: `x` at all positions so far, `capacity` of them along `axis`. Later ones hold any numbers."""
         assert self.real is not None
+        x = x.astype(jnp.float32) if self.remembers_wide and jnp.issubdtype(x.dtype, jnp.floating) else x
         site, shape = self.next_site(), (*x.shape[:axis], self.capacity, *x.shape[axis + 1 :])
         past = self.state[site] if site in self.state else jnp.zeros_like(x, shape=shape)
         places = jnp.expand_dims(jnp.where(self.real, self.positions, self.capacity), range(1, axis))
@@ -88,9 +90,12 @@ class Call:
         self.state[site] = past.at[*outer, places].set(x, mode="drop")
         return self.state[site]
 
-    def latest(self, x: Array) -> Array:
-        """The inverse of `remember`, for `[example, position, ...]`."""
-        return x.at[jnp.arange(len(x))[:, None], self.positions].get(mode="clip")
+    def on_whole_sequences(self, function: Callable[..., Array], *inputs: Array) -> Array:
+        """`function(*inputs)`, all `[example, position, ...]`. Generation computes the earlier positions again."""
+        if not self.capacity:
+            return function(*inputs)
+        y = function(*(self.remember(x).astype(x.dtype) for x in inputs))
+        return y.at[jnp.arange(len(y))[:, None], self.positions].get(mode="clip")
 
     def next_site(self) -> int:
         self.site += 1

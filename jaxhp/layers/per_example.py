@@ -54,13 +54,12 @@ class PerExample(Layer):
             module = self.module
             return Template(module).on_each_example(function, parameters(module), seeds, call.training, *inputs)
 
-        if not call.capacity:
-            return call.watcher(self)(own_positions(on_each(_apply, inputs)))
-        if not (hasattr(self.module, "initial_state") and hasattr(self.module, "step")):
-            return call.latest(on_each(_apply, list(map(call.remember, inputs))))
-        site = call.next_site()
-        call.state[site], y = on_each(_steps, call.state.get(site), (call.positions, call.real, inputs))
-        return y
+        if call.capacity and hasattr(self.module, "initial_state") and hasattr(self.module, "step"):
+            site = call.next_site()
+            call.state[site], y = on_each(_steps, call.state.get(site), (call.positions, call.real, inputs))
+        else:
+            y = call.on_whole_sequences(lambda *inputs: on_each(_apply, list(inputs)), *inputs)
+        return call.watcher(self)(own_positions(y))
 
     def has_loops(self, layout: Layout, length: int, training: bool) -> bool:
         return layout.mesh.tensor > 1  # the module may call jaxhp's layers in a scan of its own

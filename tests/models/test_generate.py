@@ -1,8 +1,13 @@
 """The loop of generation on token ids, and then on text and files."""
 
 import json
+import os
 import pickle
+import re
+import subprocess
+import sys
 from functools import cache, partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +19,23 @@ from flax import nnx
 
 import jaxhp
 from examples.hybrid_lm import Hybrid
+from jaxhp.base.config.chips import CHIPS
+from jaxhp.base.runtime.devices import make_mesh
 from jaxhp.cli import main
 from jaxhp.core.parameters import bind
 from jaxhp.data.tokenizers.tokenizer import load_tokenizer
+from jaxhp.engine.generate.decoder import Rows
 from jaxhp.engine.generate.generator import Generator, capacity_for
 from jaxhp.engine.generate.queue import Queue
 from jaxhp.engine.generate.sampling import Sampling, draw
 from jaxhp.run.load.completion import Reply, Stops
+from jaxhp.run.setup.program import abstract_program
+from jaxhp.tools.plan.gpu import _absent_devices
+from jaxhp.tools.plan.hlo import Module
 from tests import chats, own, tiny
 from tests.imported import program_of, weights_of
+from tests.tools.test_gpu_compiler import FOLDER as CUDA_FOLDER
+from tests.tools.test_gpu_compiler import pytestmark as WITH_GPU_COMPILER
 
 pytestmark = pytest.mark.every_jax
 
@@ -91,6 +104,31 @@ def test_the_cache_gives_what_whole_passes_give_also_past_the_context(model, mes
             assert token == whole(np.int32([window + [0] * (16 - len(window))]))[0, len(window) - 1].argmax()
             window.append(token)
     assert np.shape(replies) == (10, 14) and len(np.unique(replies)) > 10
+
+
+def copies_of_the_cache(platform):
+    """The kernels that write an array of its size, in bfloat16, but for those that write a few positions in place."""
+    recipe = tiny.recipe("1x1x1", platform, model__layers=2, model__context=416, precision__compute="bfloat16")
+    mesh = make_mesh(recipe.layout.mesh, jax.devices() if platform == "cpu" else _absent_devices(CHIPS["h100"], 1))
+    generator, whole = Generator(abstract_program(recipe).task, mesh, platform), jax.NamedSharding(mesh, jax.P())
+    params = {key: one.update(sharding=whole) for key, one in generator.held.shapes.items()}
+    rows, zero = Rows(np.zeros((56, 417), np.int32), *np.zeros((5, 56), np.int32)), np.int32(0)
+    lowered = generator.advance.lower(params, {}, zero, generator.cache_types(56, 416), rows, GREEDY.rules(65), zero)
+    text = lowered.compile().as_text()
+    launched = [kernel.instruction for kernel in Module(text).kernels()]
+    assert "[56,4,416,8]" in text and launched
+    sized = [one for one in launched if re.search(r"\[(56,4|224),(416,8|8,416)\]", one.shape)]
+    return [one.name for one in sized if "scatter" not in one.name]
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=WITH_GPU_COMPILER)])
+def test_no_token_copies_the_cache(platform):
+    if platform == "cpu":
+        assert copies_of_the_cache(platform) == []
+        return
+    code = "from tests.models.test_generate import copies_of_the_cache as copies; print(copies('gpu'))"
+    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": f"{Path(__file__).parents[2]}:{CUDA_FOLDER}"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "[]\n"
 
 
 @cache
@@ -230,6 +268,7 @@ def test_a_loaded_model_of_ones_own_generates(text, tmp_path):
     for _ in range(4):
         ids.append(int(net(jnp.array([ids + [0] * (8 - len(ids))]))[0, len(ids) - 1].argmax()))
     assert net.generate(["3 t"], tokens=4, temperature=0) == [bytes(ids[3:]).decode()]
+    assert net.generate(["3 t"], tokens=4, temperature=0, compute="bfloat16") == [bytes(ids[3:]).decode()]
     assert pickle.loads(pickle.dumps(net.writer)).model.keywords == build.keywords
 
     class Mixing(Hybrid):

@@ -133,7 +133,7 @@ class Decoder(Sharded):
         cut, order, stages = self.task.cut, self._new_order(), self.partition.layout.mesh.pipe
         fed = Fed(start, real, jnp.full_like(start[:, 0], step))
         cache = {"embed": {}, "read_out": {}} | {part: dict(state) for part, state in cache.items()}
-        x = order.done(cut.embed(self._due(shared, tokens, order), tokens, _call(capacity, fed, cache["embed"])))
+        x = order.done(cut.embed(self._due(shared, tokens, order), tokens, self._call(capacity, fed, cache["embed"])))
         for chunk, stage in np.ndindex(self.partition.layout.interleave, stages):
             is_turn = c.index("pipe") == stage
             x = jax.tree.map(partial(c.vary, axes="pipe"), x)
@@ -144,7 +144,7 @@ class Decoder(Sharded):
                 )
                 order.done(x)
             x = c.psum(jax.tree.map(lambda leaf: jnp.where(is_turn, leaf, 0), x), "pipe")  # noqa: B023
-        return cut.read_out(self._due(shared, x, order), tokens, x, _call(capacity, fed, cache["read_out"])), cache
+        return cut.read_out(self._due(shared, x, order), tokens, x, self._call(capacity, fed, cache["read_out"])), cache
 
     def _blocks_of(self, stage: int, chunk: int) -> Iterator[tuple[tuple[int, ...], int]]:
         """The place of each, and the first layer of its kind."""
@@ -158,12 +158,17 @@ class Decoder(Sharded):
         """Layers of one kind share a traced function."""
 
         def run(kind: Kind, capacity: int, weights: Weights, x: Stream, fed: Fed, state: Any) -> Any:
-            (rules, block), call = kind, replace(_call(capacity, fed, dict(state or {})), reports={})
+            (rules, block), call = kind, replace(self._call(capacity, fed, dict(state or {})), reports={})
             weights = {name: weight.under(rules[name]) for name, weight in weights.items()}
             return self.task.cut.block(block, weights, x, None, call), call.state
 
         kinds = self.task.kinds
         return {first: jax.jit(partial(run, kinds[first]), static_argnums=0) for first in set(numbered(kinds))}
+
+    def _call(self, capacity: int, fed: Fed, state: dict[int, Any]) -> Call:
+        call = Call(fed.real.shape[1], step=fed.step, real=fed.real, start=fed.start, capacity=capacity, state=state)
+        # To write one position of a half-precision array, a CPU converts all of it to float32 and back.
+        return replace(call, remembers_wide=self.on_cpu)
 
     def _due(self, weights: Weights, x: Any, order: Order) -> Weights:
         """Under ZeRO 3, tied to `x`. Or XLA would gather all the weights before the loop, and hold them whole."""
@@ -172,10 +177,6 @@ class Decoder(Sharded):
     def _new_order(self) -> Order:
         mesh = self.partition.layout.mesh
         return Order(self.on_cpu and mesh.fsdp > 1)
-
-
-def _call(capacity: int, fed: Fed, state: dict[int, Any]) -> Call:
-    return Call(fed.real.shape[1], step=fed.step, real=fed.real, start=fed.start, capacity=capacity, state=state)
 
 
 def _unread(rows: Rows) -> Array:

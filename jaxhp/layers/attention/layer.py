@@ -149,7 +149,7 @@ class Attention(Layer):
         q, k, v = map(to_heads, self._project(x, positions, watch))
         mask, heads = Mask(call.documents, self.window), head_numbers(q.shape[2], ("tensor", "context"))
         if self.own_attend:
-            y = _attend_own(self.own_attend, [q, k, v], heads, mask, call)
+            y = call.on_whole_sequences(partial(_attend_own, self.own_attend, heads, mask), q, k, v)
         elif call.capacity:
             y = _attend_to_cache(q, k, v, self.window, call)
         else:
@@ -186,25 +186,25 @@ class Attention(Layer):
         return jnp.einsum("hbqk,bkhc->bqhc", probabilities.astype(v.dtype), v)
 
 
-def _attend_own(attend: Attend, inputs: list[Array], heads: Array, mask: Mask, call: Call) -> Array:
-    """It takes whole sequences, so in generation it computes the earlier positions again."""
-    q, k, v = map(call.remember, inputs) if call.capacity else inputs
-    y = on_each_head(attend, q, k, v, heads, mask.within(q.shape[1]).first_keys(jnp.arange(q.shape[1])))
-    return call.latest(y) if call.capacity else y
+def _attend_own(attend: Attend, heads: Array, mask: Mask, q: Array, k: Array, v: Array) -> Array:
+    return on_each_head(attend, q, k, v, heads, mask.within(q.shape[1]).first_keys(jnp.arange(q.shape[1])))
 
 
 def _attend_to_cache(q: Array, k: Array, v: Array, window: int | None, call: Call) -> Array:
     """For generation: adds these keys and values to those that the layer remembers, and attends to them all.
 
-    A group's heads are rows of one product, so that the cache is read once, and never repeated.
+    The cache is read once, as it lies: a group's heads are rows of one product, and the keys are held transposed.
     """
     q, k, v = heads_first(q, k, v)
-    keys, values, group = call.remember(k, 2), call.remember(v, 2), q.shape[1] // k.shape[1]
-    scores = product("bhqc,bhkc->bhqk", q.reshape(*k.shape[:2], -1, q.shape[-1]), keys, jnp.float32)
+    keys, values, group = call.remember(k.mT, 3), call.remember(v, 2), q.shape[1] // k.shape[1]
+    rows = q.reshape(*k.shape[:2], -1, q.shape[-1]).astype(keys.dtype)
+    scores = product("bhqc,bhck->bhqk", rows, keys, jnp.float32) * q.shape[-1] ** -0.5
     back = jnp.tile(call.positions, (1, group))[:, None, :, None] - jnp.arange(call.capacity)[None, None, None]
     is_seen = (back >= 0) & (back < window) if window else back >= 0
-    probabilities = jax.nn.softmax(jnp.where(is_seen, scores * q.shape[-1] ** -0.5, jnp.finfo(jnp.float32).min))
-    return product("bhqk,bhkc->bhqc", probabilities.astype(v.dtype), values, v.dtype).reshape(q.shape).swapaxes(1, 2)
+    probabilities = jax.nn.softmax(jnp.where(is_seen, scores, jnp.finfo(jnp.float32).min)).astype(values.dtype)
+    return (
+        product("bhqk,bhkc->bhqc", probabilities, values, values.dtype).astype(v.dtype).reshape(q.shape).swapaxes(1, 2)
+    )
 
 
 def _checked_mask(mask: Array, shape: tuple[int, ...]) -> Array:

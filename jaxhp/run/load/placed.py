@@ -28,7 +28,7 @@ from jaxhp.run.setup.own import BUILT_IN, OwnParts
 
 EVALUATION_TOKENS = 1024  # in a microbatch
 WEIGHTS_SHARE = 0.8  # of a device's memory, the most that generation fills with weights
-CACHE_SHARE = 0.5  # of what the weights leave
+CACHE_SHARE = 0.4  # of what the weights leave. The rows whose prompts are being read have a second copy
 HOST_CACHE_BYTES = 2**32
 ROWS = 64  # on each replica, unless they are given, or would take more than that
 ROW_STEP = 8  # more rows than this are a multiple of it, so that a new number of prompts seldom compiles
