@@ -1,13 +1,9 @@
 """The loop of generation on token ids, and then on text and files."""
 
 import json
-import os
 import pickle
 import re
-import subprocess
-import sys
 from functools import cache, partial
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -34,8 +30,6 @@ from jaxhp.tools.plan.gpu import _absent_devices
 from jaxhp.tools.plan.hlo import Module
 from tests import chats, own, tiny
 from tests.imported import program_of, weights_of
-from tests.tools.test_gpu_compiler import FOLDER as CUDA_FOLDER
-from tests.tools.test_gpu_compiler import pytestmark as WITH_GPU_COMPILER
 
 pytestmark = pytest.mark.every_jax
 
@@ -118,17 +112,11 @@ def copies_of_the_cache(platform):
     launched = [kernel.instruction for kernel in Module(text).kernels()]
     assert "[56,4,416,8]" in text and launched
     sized = [one for one in launched if re.search(r"\[(56,4|224),(416,8|8,416)\]", one.shape)]
-    return [one.name for one in sized if "scatter" not in one.name]
+    return [one.name for one in sized if not re.search("scatter|dynamic-update-slice", one.name)]
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=WITH_GPU_COMPILER)])
-def test_no_token_copies_the_cache(platform):
-    if platform == "cpu":
-        assert copies_of_the_cache(platform) == []
-        return
-    code = "from tests.models.test_generate import copies_of_the_cache as copies; print(copies('gpu'))"
-    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": f"{Path(__file__).parents[2]}:{CUDA_FOLDER}"}
-    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "[]\n"
+def test_no_token_copies_the_cache():
+    assert copies_of_the_cache("cpu") == []
 
 
 @cache

@@ -4,8 +4,11 @@ import importlib.util
 import json
 import os
 import re
+import subprocess
+import sys
 from collections import Counter
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -146,3 +149,10 @@ def test_twice_the_context_axis_nearly_halves_the_activations_of_32k_tokens_and_
     assert all(one["memory_bytes"]["total"] == pytest.approx(one["compiled_peak_bytes"], rel=0.15) for one in plans)
     two, four = (found["memory_bytes"]["activations"] for found in plans)
     assert two > 1.8 * four
+
+
+def test_no_generated_token_copies_the_cache():
+    code = "from tests.models.test_generate import copies_of_the_cache; print(copies_of_the_cache('gpu'))"
+    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": FOLDER}
+    found = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[2])
+    assert found == b"[]\n"
