@@ -20,8 +20,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmark import race
-from contenders import Case
+from benchmark import SMALL_MOE, race, race_tuning
+from contenders import Case, Tuning
+from generation import on_random_model
 from whole_runs import reach, training
 
 from jaxhp.base.config.chips import peak_flops
@@ -31,7 +32,7 @@ from jaxhp.base.runtime.flags import user_text
 from jaxhp.models.architecture import resolve_architecture
 
 ROOT = Path(__file__).parents[1]
-PARTS = ["124M", "tests", "exact", "1.3B", "sweep"]
+PARTS = ["124M", "tests", "experts", "generation", "exact", "1.3B", "sweep"]
 COMPUTE = "bfloat16"
 WARM_UP, TIMED = 4, 8  # steps of a whole run
 TEST_SECONDS = 150  # so that slow tests leave time for what follows them
@@ -43,6 +44,9 @@ LLAMA = (
     "--model.family llama --model.layers 2 --model.width 2048 --model.heads 16 --model.kv-heads 4 "
     "--model.context 4096 --model.vocab 1024"
 )
+QWEN3_LAYER = SMALL_MOE | {"num_hidden_layers": 1, "hidden_size": 2048, "moe_intermediate_size": 768}  # of 30B-A3B
+QWEN3_LAYER |= {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+QWEN3_LAYER |= {"num_experts": 128, "num_experts_per_tok": 8}
 TINY = "--model.layers 2 --model.width 16 --model.heads 2 --model.context 16 --model.vocab 257"
 # Each makes one change, with settings or with XLA's flags.
 SWEEP = {
@@ -75,6 +79,15 @@ def against_pytorch(machine: Machine, batch: int) -> Figures:
     times = race({"jaxhp": ("ours", "", case), "PyTorch": ("pytorch", "compiled", case)}, rounds=5)
     rates = {f"{name} tokens/s": round(case.batch * case.context / timed["median"]) for name, timed in times.items()}
     return rates | {"jaxhp over PyTorch": round(times["PyTorch"]["median"] / times["jaxhp"]["median"], 3)}
+
+
+def experts(machine: Machine) -> Figures:
+    """In turns with transformers, on the same random weights and batch."""
+    model, context = (SMALL_MOE | {"num_hidden_layers": 1}, 16) if machine.rehearsing else (QWEN3_LAYER, 4096)
+    case = Tuning(context, batch=4, dtype=COMPUTE, platform=machine.platform)
+    rates = {name: case.batch * context / timed["median"] for name, timed in race_tuning(model, case, rounds=5).items()}
+    figures = {f"{name} tokens/s": round(rate) for name, rate in rates.items()}
+    return figures | {"jaxhp over transformers": round(rates.pop("jaxhp") / max(rates.values()), 3)}
 
 
 def gpu_tests(machine: Machine) -> Figures:
@@ -186,6 +199,8 @@ def main() -> int:
     measures: dict[str, Callable[[], Figures]] = {
         "124M": partial(against_pytorch, machine, arguments.batch),
         "tests": partial(gpu_tests, machine),
+        "experts": partial(experts, machine),
+        "generation": partial(on_random_model, platform),
         "exact": partial(exact_runs, machine),
         "1.3B": partial(whole_run, machine, GPT3),
         **{name: partial(whole_run, machine, GPT2, *change) for name, change in SWEEP.items()},
