@@ -25,6 +25,9 @@ MODEL = "--model.layers 4 --model.width 1024 --model.heads 8 --model.context 102
 BATCH = "--batch.micro 16 --batch.accumulation 4 --precision.compute bfloat16"
 HALF = "--model.layers 2 --model.vocab 4001"  # the same shares of memory, and half as much to compile
 LLAMA = "--model.family llama --model.kv-heads 2"
+EXPERTS = (
+    f"{LLAMA} --model.layers 1 --model.experts 64 --model.experts-per-token 8 --model.mlp-width 256 --batch.micro 1"
+)
 ARITHMETIC = set("add subtract multiply divide reduce exponential log rsqrt sqrt sine cosine tanh power".split())  # noqa: SIM905
 
 
@@ -52,6 +55,16 @@ def test_the_bytes_moved_do_not_grow_and_the_memory_is_as_estimated(compiled, se
     found, _ = compiled(settings)
     assert found["attention"] == "cudnn" and found["moved_bytes"]["attention"] > 0
     assert sum(found["moved_bytes"].values()) * found["devices"] / found["step_tokens"] / 1e6 < most_mb_a_token
+    assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.15)
+
+
+def test_tokens_travel_to_their_experts_and_a_later_round_touches_only_its_own(compiled):
+    found, module = compiled(f"{EXPERTS} --mesh expert=8")
+    even, module.overflow_rounds = sum(found["moved_bytes"].values()), 1
+    assert even * found["devices"] / found["step_tokens"] / 1e6 < 1.24  # 2% above what was measured
+    assert even < sum(module.bytes_moved().values()) < 1.08 * even
+    sent = sum(one.bytes * one.calls for one in module.collectives() if one.kind != "all-reduce")
+    assert sent == pytest.approx(4 * found["step_tokens"] * 1024 * 2, rel=0.05)  # there and back, in both passes
     assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.15)
 
 

@@ -76,8 +76,9 @@ class Module:
     in place. Caches are ignored. The loops of `in_rounds` run `overflow_rounds` times: none under even routing.
     """
 
-    def __init__(self, text: str, overflow_rounds: int = 0) -> None:
-        self._overflow_rounds = overflow_rounds
+    overflow_rounds = 0
+
+    def __init__(self, text: str) -> None:
         self._computations: dict[str, Computation] = {}
         for is_entry, name, lines in _COMPUTATION.findall(text):
             self._computations[name] = {found.name: found for found in map(_parse, lines.splitlines())}
@@ -128,7 +129,7 @@ class Module:
     def _turns(self, loop: Instruction) -> int:
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
             return int(known[1])
-        return self._overflow_rounds if OVERFLOW in loop.attributes else 1
+        return self.overflow_rounds if OVERFLOW in loop.attributes else 1
 
     def _kernel(self, instruction: Instruction, computation: Computation, runs: int) -> Kernel | None:
         if instruction.operation not in ("fusion", "custom-call", "copy", "sort"):
