@@ -13,7 +13,7 @@ from flax import nnx
 import jaxhp
 from examples.hybrid_lm import AttentionBlock, Hybrid
 from jaxhp.cli import main
-from jaxhp.layers import MLP, Attention, Embed, Linear, Logits, PerExample, TokenEmbedding
+from jaxhp.layers import MLP, Attention, Embed, Experts, Linear, Logits, PerExample, TokenEmbedding
 from tests import own, tiny
 from tests.own import as_users_have_it  # noqa: F401
 
@@ -70,6 +70,13 @@ class Around(nnx.Module):
 
 def small(make):
     return {"model": partial(Small, make)}
+
+
+def test_an_activations_own_parameter_has_its_gradient_from_every_round_of_the_experts():
+    parts = small(lambda r: [Around(Experts(16, 8, experts=8, per_token=1, activation=nnx.PReLU(), rngs=r))])
+    expected = step(parts)
+    assert expected[1]["blocks.0.layer.activation.negative_slope"] != 0
+    assert_same_step(step(parts, "fsdp=2,expert=2,tensor=2"), expected)
 
 
 def test_one_device_has_the_gradient_of_the_plain_loss_and_the_balancing_loss():
