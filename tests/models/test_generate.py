@@ -27,7 +27,6 @@ from jaxhp.engine.generate.sampling import Sampling, draw
 from jaxhp.run.load.completion import Reply, Stops
 from jaxhp.run.setup.program import abstract_program
 from jaxhp.tools.plan.gpu import _absent_devices
-from jaxhp.tools.plan.hlo import Module
 from tests import chats, own, tiny
 from tests.imported import program_of, weights_of
 
@@ -77,7 +76,7 @@ class RunningMean(nnx.Module):
 @pytest.mark.parametrize(
     ("model", "mesh", "settings"),
     [
-        (partial(Hybrid, width=16, pattern="CAC"), "data=2,pipe=2,tensor=2", {}),
+        (partial(Hybrid, width=16, pattern="CAC"), "context=2,pipe=2,tensor=2", {}),
         (
             jaxhp.CustomGPT(attention=leaky_attention, mlp=RunningMean),
             "1x1x1",
@@ -101,7 +100,7 @@ def test_the_cache_gives_what_whole_passes_give_also_past_the_context(model, mes
 
 
 def copies_of_the_cache(platform):
-    """The kernels that write an array of its size, in bfloat16, but for those that write a few positions in place."""
+    """In the compiled loop of a bfloat16 model, whose cache has a shape that nothing else has."""
     recipe = tiny.recipe("1x1x1", platform, model__layers=2, model__context=416, precision__compute="bfloat16")
     mesh = make_mesh(recipe.layout.mesh, jax.devices() if platform == "cpu" else _absent_devices(CHIPS["h100"], 1))
     generator, whole = Generator(abstract_program(recipe).task, mesh, platform), jax.NamedSharding(mesh, jax.P())
@@ -109,10 +108,8 @@ def copies_of_the_cache(platform):
     rows, zero = Rows(np.zeros((56, 417), np.int32), *np.zeros((5, 56), np.int32)), np.int32(0)
     lowered = generator.advance.lower(params, {}, zero, generator.cache_types(56, 416), rows, GREEDY.rules(65), zero)
     text = lowered.compile().as_text()
-    launched = [kernel.instruction for kernel in Module(text).kernels()]
-    assert "[56,4,416,8]" in text and launched
-    sized = [one for one in launched if re.search(r"\[(56,4|224),(416,8|8,416)\]", one.shape)]
-    return [one.name for one in sized if not re.search("scatter|dynamic-update-slice", one.name)]
+    assert "[56,4,416,8]" in text
+    return re.findall(r"\[(?:56,4|224),(?:416,8|8,416)\]\S* (copy|convert|transpose|pad|concatenate)\(", text)
 
 
 def test_no_token_copies_the_cache():
@@ -206,7 +203,8 @@ def model(tmp_path_factory):
     return folder
 
 
-def test_a_file_gets_the_replies_of_sample_in_order_beside_its_own_fields(model, tmp_path, capsys):
+def test_a_file_gets_the_replies_of_sample_in_order_beside_its_own_fields(model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("jaxhp.base.terminal._PLAIN_EVERY_SECONDS", 0)
     records = [{"id": n, "prompt": "ab" * n} for n in range(4)] + [{"id": 4, "messages": chats.turns("hi")}]
     table = pa.Table.from_pylist([{"prompt": None, "messages": None} | record for record in records])
     pq.write_table(table, tmp_path / "in.parquet")
@@ -215,7 +213,7 @@ def test_a_file_gets_the_replies_of_sample_in_order_beside_its_own_fields(model,
     stop = whole[1][20:22]
     words = ["sample", model, "--prompts", tmp_path / "in.parquet", "--out", tmp_path / "out.jsonl", f"--stop={stop}"]
     assert main([*map(str, words), "--tokens", "40", "--batch", "2"]) == 0
-    assert "prompt 5/5" in capsys.readouterr().out
+    assert capsys.readouterr().out.splitlines()[-1].startswith("prompt 5/5")
     lines = [json.loads(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
     assert [line["completion"] for line in lines] == [text.partition(stop)[0] for text in whole]
     assert lines[1]["finish_reason"] == "stop" and "length" in [line["finish_reason"] for line in lines]

@@ -11,6 +11,9 @@ REPLICAS = ("data", "fsdp", "expert")  # the axes that split the batch
 TARGETS = (*REPLICAS, "context")  # the axes that split the loss: by example, and then by position
 VOCAB = ("pipe", "tensor")  # the axes that split the vocabulary
 EVERY = TARGETS + VOCAB
+# In generation one new position cannot be split. So the devices of the `context` axis take rows of their own, under
+# this name, by which no layer knows them. That axis splits no parameter.
+MORE_ROWS = "more rows"
 
 Axes = str | tuple[str, ...]
 

@@ -12,7 +12,7 @@ from jax import Array
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from jaxhp.core.spmd.collectives import mark_varying, varying_axes
+from jaxhp.core.spmd.collectives import MORE_ROWS, mark_varying, varying_axes
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ def as_on_one_device(function: Callable[Arguments, Result], axes: tuple[str, ...
 
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         leaves = jax.tree.leaves((args, kwargs))
-        hidden = tuple(axis for axis in axes if any(axis in varying_axes(leaf) for leaf in leaves))
+        hidden = tuple(axis for axis in (*axes, MORE_ROWS) if any(axis in varying_axes(leaf) for leaf in leaves))
 
         def hide(leaf: Array) -> Array:
             # Marked first, an argument that the devices share has its gradient summed over them.

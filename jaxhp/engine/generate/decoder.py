@@ -23,10 +23,7 @@ from jaxhp.engine.layout.slots import numbered
 from jaxhp.engine.step.sharded import Sharded
 from jaxhp.engine.task import Kind
 
-# One new position cannot be split. So the devices of the `context` axis take rows of their own, under this name, by
-# which no layer knows them. That axis splits no parameter.
-MORE_ROWS = "more rows"
-ROWS = (*c.REPLICAS, MORE_ROWS)
+ROWS = (*c.REPLICAS, c.MORE_ROWS)  # the axes that split the rows
 
 # A prompt is read in chunks, each of a share of the capacity. Several rows make a chunk large enough to be efficient.
 CHUNKS, LONGEST_CHUNK, MOST_SCORES = 8, 256, 2**23  # the last for each head
@@ -92,7 +89,9 @@ class Decoder(Sharded):
             return (count < most) & _in_any_row(rows.length < rows.limit)
 
         cache, rows = lax.while_loop(lambda carry: _in_any_row(_unread(carry[1]) > 0), read, (cache, order.next(rows)))
-        return lax.while_loop(has_more, write, (cache, rows, jnp.int32(0)))[:2]
+        cache, rows, count = lax.while_loop(has_more, write, (cache, rows, jnp.int32(0)))
+        order.done(count)
+        return cache, order.next(rows)  # they are gathered next, also those fields that no loop changes
 
     def first_cache(self, capacity: int, params: Arrays, frozen: Arrays) -> Cache:
         """That of one row. A layer declares its state by making it in its first call."""
@@ -133,6 +132,7 @@ class Decoder(Sharded):
         cut, order, stages = self.task.cut, self._new_order(), self.partition.layout.mesh.pipe
         fed = Fed(start, real, jnp.full_like(start[:, 0], step))
         cache = {"embed": {}, "read_out": {}} | {part: dict(state) for part, state in cache.items()}
+        order.done(tokens)
         x = order.done(cut.embed(self._due(shared, tokens, order), tokens, self._call(capacity, fed, cache["embed"])))
         for chunk, stage in np.ndindex(self.partition.layout.interleave, stages):
             is_turn = c.index("pipe") == stage
@@ -175,8 +175,7 @@ class Decoder(Sharded):
         return barrier((order.next(weights), x))[0] if self.partition.layout.zero_stage == 3 else weights
 
     def _new_order(self) -> Order:
-        mesh = self.partition.layout.mesh
-        return Order(self.on_cpu and mesh.fsdp > 1)
+        return Order(self.on_cpu and self.partition.layout.mesh.devices > 1)
 
 
 def _unread(rows: Rows) -> Array:

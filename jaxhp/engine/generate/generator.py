@@ -14,9 +14,10 @@ from jax.sharding import PartitionSpec as P
 
 from jaxhp.base.errors import InputError
 from jaxhp.base.runtime.flags import compiler_options
+from jaxhp.core.spmd.collectives import MORE_ROWS
 from jaxhp.core.weights import Arrays
 from jaxhp.engine.cut import ModelCut
-from jaxhp.engine.generate.decoder import MORE_ROWS, ROWS, Cache, Decoder, Rows
+from jaxhp.engine.generate.decoder import ROWS, Cache, Decoder, Rows
 from jaxhp.engine.generate.sampling import Rules
 from jaxhp.engine.layout.partition import Partition
 from jaxhp.engine.task import Task
