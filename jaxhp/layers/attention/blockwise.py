@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxhp.base.arithmetic import round_up
 from jaxhp.core.spmd import noise
@@ -37,12 +38,17 @@ class Rows(NamedTuple):
 
 def attend_whole(q: Array, k: Array, v: Array, rows: Rows, rate: float, start: Array | int = 0) -> Array:
     """For a strip's worth of queries, with plain autodiff. The first is at position `start` among the keys."""
-    k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = matmul("bhqc,bhkc->bhqk", q, k, jnp.float32)
+
+    def by_group(formula: str, x: Array, shared: Array, dtype: DTypeLike) -> Array:
+        """A group's heads are rows of one product."""
+        rows = x.reshape(*shared.shape[:2], -1, x.shape[-1])
+        return matmul(formula, rows, shared, dtype).reshape(*x.shape[:3], -1)
+
+    scores = by_group("bhqc,bhkc->bhqk", q, k, jnp.float32)
     hidden = _hidden(start + jnp.arange(q.shape[2]), jnp.arange(k.shape[2]), rows.first_keys)
     probs = _softmax(scores * q.shape[-1] ** -0.5 + hidden)
     probs = probs if rows.seeds is None else noise.dropout(probs, rate, rows.seeds)
-    return matmul("bhqk,bhkc->bhqc", probs.astype(v.dtype), v, v.dtype)
+    return by_group("bhqk,bhkc->bhqc", probs.astype(v.dtype), v, v.dtype)
 
 
 def attend(
@@ -113,19 +119,24 @@ class _Strip(NamedTuple):
         # Without the barrier cuBLAS would add to a copy of the slice.
         return lax.dynamic_update_slice_in_dim(x, self.keys(x) + apart(part), self.first, 2)
 
-    def probabilities(self, q: Array, k: Array, rows: Rows) -> Array:
-        """Of this strip's queries `q`: `[batch, key head, group x query, key]`, rounded from a float32 softmax."""
+    def scores(self, q: Array, k: Array, rows: Rows) -> Array:
+        """Of this strip's queries `q`: float32 `[batch, key head, group x query, key]`."""
         group, first_keys = q.shape[2] // STRIP, rows.first_keys
         if first_keys is not None:
             # Without the barrier the GPU compiler spends minutes on fusing this into the softmax.
             first_keys = apart(jnp.tile(lax.dynamic_slice_in_dim(first_keys, self.start, STRIP, 1), (1, group)))
         queries, keys = self.start + jnp.arange(group * STRIP) % STRIP, self.first + jnp.arange(self.width)
         scores = product("bhqc,bhkc->bhqk", q, self.keys(k), jnp.float32) * q.shape[-1] ** -0.5
-        # With the barrier, whatever uses them reads the rounded values, and not the float32 scores again.
-        return apart(jax.nn.softmax(scores + _hidden(queries, keys, first_keys)).astype(q.dtype))
+        return scores + _hidden(queries, keys, first_keys)
 
     def dropped(self, x: Array, rate: float, rows: Rows) -> Array:
         return x if rows.seeds is None else noise.dropout(x, rate, self.queries(rows.seeds, x.shape[1]), self.first)
+
+
+def _probabilities(scores: Array, top: Array, total: Array, dtype: DTypeLike) -> Array:
+    """The float32 softmax, rounded, from each row's largest score and its sum of `exp(scores - top)`."""
+    # With the barrier, whatever uses them reads the rounded values, and not the float32 scores again.
+    return apart((jnp.exp(scores - top) / total).astype(dtype))
 
 
 class _Cut(NamedTuple):
@@ -160,22 +171,28 @@ def _attend_strips(rate: float, cut: _Cut, q: Array, k: Array, v: Array, rows: R
 
 
 def _forward(rate: float, cut: _Cut, q: Array, k: Array, v: Array, rows: Rows) -> tuple[Array, Any]:
-    def visit(y: Array, strip: _Strip) -> Array:
-        own, y = barrier((strip.queries(q, k.shape[1]), y))  # one strip at a time, even with no loop
-        probs = strip.dropped(strip.probabilities(own, k, rows), rate, rows)
-        return strip.with_queries(y, product("bhqk,bhkc->bhqc", probs, strip.keys(v), v.dtype))
+    def visit(found: tuple[Array, ...], strip: _Strip) -> tuple[Array, ...]:
+        own, found = barrier((strip.queries(q, k.shape[1]), found))  # one strip at a time, even with no loop
+        scores = strip.scores(own, k, rows)
+        top = scores.max(-1, keepdims=True)
+        total = jnp.exp(scores - top).sum(-1, keepdims=True)
+        probs = strip.dropped(_probabilities(scores, top, total, q.dtype), rate, rows)
+        y = product("bhqk,bhkc->bhqc", probs, strip.keys(v), v.dtype)
+        return tuple(map(strip.with_queries, found, (y, top, total)))
 
-    y = _over_strips(visit, jnp.zeros_like(q), q.shape[2], cut)
-    return y, (q, k, v, rows, y)
+    by_row = jnp.zeros_like(q, jnp.float32, (*q.shape[:3], 1))
+    y, *softmax = _over_strips(visit, (jnp.zeros_like(q), by_row, by_row), q.shape[2], cut)
+    return y, (q, k, v, rows, y, softmax)
 
 
 def _backward(rate: float, cut: _Cut, saved: Any, dy: Array) -> Any:
-    q, k, v, rows, y = saved
+    q, k, v, rows, y, softmax = saved
     common = (dy.astype(jnp.float32) * y.astype(jnp.float32)).sum(-1, keepdims=True)  # equals sum(probs * d_probs)
 
     def visit(sums: tuple[Array, Array, Array], strip: _Strip) -> tuple[Array, Array, Array]:
         (own, d_own), (dq, dk, dv) = barrier((tuple(strip.queries(x, k.shape[1]) for x in (q, dy)), sums))
-        probs = strip.probabilities(own, k, rows)
+        top, total = (strip.queries(x, k.shape[1]) for x in softmax)
+        probs = _probabilities(strip.scores(own, k, rows), top, total, q.dtype)
         d_probs = strip.dropped(product("bhqc,bhkc->bhqk", d_own, strip.keys(v), jnp.float32), rate, rows)
         d_scores = probs.astype(jnp.float32) * (d_probs - strip.queries(common, k.shape[1]))
         d_scores, dropped = (d_scores * q.shape[-1] ** -0.5).astype(q.dtype), strip.dropped(probs, rate, rows)
