@@ -21,6 +21,7 @@ from jaxhp.base.errors import InputError
 from jaxhp.core.precision.policy import FLOAT32, Rule
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.opaque import barrier
+from jaxhp.core.spmd.products import widened_from
 
 Tree = TypeVar("Tree")
 
@@ -101,17 +102,18 @@ def product(formula: str, a: Array, b: Array, dtype: DTypeLike) -> Array:
     """An einsum of two arrays of one dtype, returned in `dtype`.
 
     Every platform sums in float32, whatever it returns, and float32 operands are multiplied in full precision.
+    Where `dtype` is wider than theirs, differentiate `matmul` and not this.
     """
     einsum = partial(jnp.einsum, formula, precision="highest" if a.dtype == FLOAT32 else None)
     batched = set.intersection(*map(set, formula.replace("->", ",").split(",")))
     if batched and a.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 12):
-        # XLA's CPU runtime cannot run some of these. Widening is exact, and is what it would do itself.
-        return jax.lax.platform_dependent(
-            a,
-            b,
-            cpu=lambda a, b: einsum(a.astype(FLOAT32), b.astype(FLOAT32)).astype(dtype),
-            default=partial(einsum, preferred_element_type=dtype),
-        )
+
+        def widened(a: Array, b: Array) -> Array:
+            """XLA's CPU runtime cannot run some of these. In a step, `cpu_forms` narrows them again so that it can."""
+            with widened_from(a.dtype):
+                return einsum(a.astype(FLOAT32), b.astype(FLOAT32)).astype(dtype)
+
+        return jax.lax.platform_dependent(a, b, cpu=widened, default=partial(einsum, preferred_element_type=dtype))
     return einsum(a, b, preferred_element_type=dtype)
 
 

@@ -8,6 +8,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import jax
@@ -34,6 +35,14 @@ def expected_platform(platform: str) -> str:
         return "gpu"
     vendors = (path.read_text().strip() for path in Path("/sys/class/vfio-dev").glob("*/device/vendor"))
     return "tpu" if Path("/dev/accel0").exists() or _GOOGLE in vendors else "cpu"
+
+
+@cache
+def multiplies_bfloat16() -> bool:
+    """Whether this processor has instructions for bfloat16 products. On others XLA's kernel is slower than widening."""
+    with contextlib.suppress(OSError):
+        return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
+    return False
 
 
 @contextmanager

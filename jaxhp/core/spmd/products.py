@@ -20,10 +20,14 @@ def widened_from(half: DTypeLike) -> AbstractContextManager[None]:
     return jax.named_scope(_scope(half))
 
 
+def half_of(equation: core.JaxprEqn) -> str | None:
+    """The dtype that a product's operands are `widened_from`, if any."""
+    return next((half for half in _HALVES if _scope(half) in str(equation.source_info.name_stack)), None)
+
+
 def product_rules(platform: str) -> dict[str, Rule]:
     def rule(equation: core.JaxprEqn) -> Callable[..., list[Array]] | None:
-        half = next((half for half in _HALVES if _scope(half) in str(equation.source_info.name_stack)), None)
-        if half is None:
+        if (half := half_of(equation)) is None:
             return _in_full_precision(equation)
         if equation.primitive.name != "dot_general":  # no library has such a convolution, but TF32 loses nothing here
             return None

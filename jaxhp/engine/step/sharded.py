@@ -17,6 +17,7 @@ from jaxhp.core.metrics import Max, Mean, Means, Metric
 from jaxhp.core.precision.loss_scale import LossScale
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd import noise
+from jaxhp.core.spmd.cpu_forms import in_fast_forms
 from jaxhp.core.spmd.ordering import Order
 from jaxhp.core.spmd.products import product_rules
 from jaxhp.core.spmd.rewrite import Rule, rewritten
@@ -60,7 +61,7 @@ class Sharded:
 
     def as_compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns the form of a function of these methods that is given to `shard_map`."""
-        return rewritten(function, self._rules())
+        return in_fast_forms(rewritten(function, self._rules()), self.platform)
 
     def as_updating(self, update: Callable[..., Any]) -> Callable[..., Any]:
         """The same for the function that applies the gradients, outside `shard_map`."""
