@@ -96,11 +96,12 @@ def race_tuning(model: str | dict[str, Any], case: Tuning, rounds: int) -> Times
     with tempfile.TemporaryDirectory() as folder:
         write(model, case.rank, folder)
         case = replace(case, folder=folder)
-        rivals = {f"{rival} {mode}": ("hugging_face", mode, case) for mode in _both_ways(case, *modes)}
+        tuned = TUNED * (case.platform == "cpu")  # which is the faster way here. Both together would need over 24 GB
+        rivals = {f"{rival} {mode}": ("hugging_face", mode + tuned, case) for mode in modes}
         return race({"jaxhp": ("ours", "", case), **rivals}, rounds)
 
 
-def _both_ways(case: Case | Tuning, *options: str) -> list[str]:
+def _both_ways(case: Case, *options: str) -> list[str]:
     return [option + way for option in options for way in ("", TUNED)[: 1 + (case.platform == "cpu")]]
 
 
