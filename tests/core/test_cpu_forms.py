@@ -41,9 +41,18 @@ def test_a_bfloat16_product_is_rounded_once_and_not_widened_unless_that_is_faste
     assert multiplied == {"bf16" if has_bfloat16 or jax.__version_info__ >= (0, 12) else "f32"}
 
 
+def test_a_product_of_transposed_operands_still_runs():
+    def scores(q, k):
+        return product("bhqc,bhkc->bhqk", q.transpose(0, 3, 2, 1), k.mT, jnp.float32), q[0, 0].T @ k[0, 0]
+
+    q, k = whole_numbers((2, 24, 24, 24), jnp.bfloat16), whole_numbers((2, 24, 24, 32), jnp.bfloat16)
+    for found, expected in zip(compiled(scores, q, k)(q, k), scores(np.float32(q), np.float32(k)), strict=True):
+        np.testing.assert_array_equal(found, expected.astype(found.dtype))
+
+
 def test_sums_and_maxima_are_those_of_numpy():
     def reductions(x):
-        return [reduce(axes) for reduce in (x.sum, x.max) for axes in [2, (1, 2), (0, 1), 1, (0, 2)]]
+        return [reduce(axes) for reduce in (x.sum, x.max) for axes in [2, (1, 2), (0, 1), 1, (0, 2), None]]
 
     x = whole_numbers((16, 17, 192), np.float32) + np.arange(16 * 17, dtype=np.float32).reshape(16, 17, 1)
     x[np.arange(16), 0, np.arange(16) * 12 + 5] = 1000  # in every quarter of a row

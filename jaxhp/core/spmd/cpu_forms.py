@@ -55,9 +55,10 @@ class _Factor(NamedTuple):
         """`[kept, summed]` if `in_rows`, or else its transpose, with one dimension before them for any batch."""
         rows, columns = (self.kept, self.summed) if in_rows else (self.summed, self.kept)
         batch = [size] if (size := self.size(self.batched)) > 1 else []
-        x = x.transpose(*self.batched, *rows, *columns)
-        # XLA would fold the transposition back into the product, and then have no kernel for it at all.
-        return sealed(x.reshape(*batch, self.size(rows), self.size(columns)))
+        order = [*self.batched, *rows, *columns]
+        x = x.transpose(order).reshape(*batch, self.size(rows), self.size(columns))
+        # XLA would fold a transposition back into the product, and then have no kernel for it at all.
+        return apart(x) if order == sorted(order) else sealed(x)
 
 
 def _product(equation: core.JaxprEqn) -> Form | None:
@@ -114,8 +115,10 @@ def _max(equation: core.JaxprEqn) -> Form | None:
 def _on_matrix(
     equation: core.JaxprEqn, along_rows: Callable[[Array], Array], along_columns: Callable[[Array], Array] | None
 ) -> Form | None:
-    """For a large float32 reduction of the last dimensions, or of the first."""
+    """For a large float32 reduction of the last dimensions, or of the first. One of all takes the last to begin with."""
     shape, axes = shape_of(equation.invars[0]), sorted(equation.params["axes"])
+    if is_whole := len(axes) == len(shape):
+        axes = axes[-1:]
     size, terms, dims = math.prod(shape), math.prod(shape[axis] for axis in axes), list(range(len(shape)))
     if _dtype(equation.invars[0]) != jnp.float32 or size < LEAST_TERMS or min(terms, size // terms) < LEAST_SIDE:
         return None
@@ -125,8 +128,13 @@ def _on_matrix(
         reduce, matrix = along_columns, (terms, -1)
     else:
         return None
-    # It is opaque so that whatever counts the step's products leaves it out.
-    return lambda x: [call_opaque(reduce, jax.typeof(x), x.reshape(matrix))]
+
+    def form(x: Array) -> list[Array]:
+        # It is opaque so that whatever counts the step's products leaves it out.
+        y = call_opaque(reduce, jax.typeof(x), x.reshape(matrix))
+        return [equation.primitive.bind(y, **equation.params | {"axes": (0,)}) if is_whole else y]
+
+    return form
 
 
 def _scan(equation: core.JaxprEqn) -> Form | None:
