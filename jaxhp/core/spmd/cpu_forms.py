@@ -115,7 +115,7 @@ def _max(equation: core.JaxprEqn) -> Form | None:
 def _on_matrix(
     equation: core.JaxprEqn, along_rows: Callable[[Array], Array], along_columns: Callable[[Array], Array] | None
 ) -> Form | None:
-    """For a large float32 reduction of the last dimensions, or of the first. One of all takes the last to begin with."""
+    """For a large float32 reduction of the last dimensions, or of the first. A whole array is reduced by rows."""
     shape, axes = shape_of(equation.invars[0]), sorted(equation.params["axes"])
     if is_whole := len(axes) == len(shape):
         axes = axes[-1:]
