@@ -116,7 +116,8 @@ def _gpt(rng: random.Random, folder: Path) -> tuple[Flat, dict[str, str], dict[s
         "data.validation_fraction": 0.1,
     }
     chats = {"data.train": [str(folder / "chats.jsonl")], "data.tokenizer": str(folder / "tokenizer")}
-    experts = {"model.experts": 4, "model.capacity_factor": rng.choice([0, 1.25])}
+    capacity, choices_per_token = rng.choice([(0, 1), (0, 2), (1.25, 1), (1.25, 2)])  # one choice travels in rounds
+    experts = {"model.experts": 4, "model.capacity_factor": capacity, "model.experts_per_token": choices_per_token}
     settings |= _some(
         rng,
         [

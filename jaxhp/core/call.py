@@ -94,8 +94,12 @@ class Call:
         """`function(*inputs)`, all `[example, position, ...]`. Generation computes the earlier positions again."""
         if not self.capacity:
             return function(*inputs)
-        y = function(*(self.remember(x).astype(x.dtype) for x in inputs))
-        return y.at[jnp.arange(len(y))[:, None], self.positions].get(mode="clip")
+        assert self.real is not None
+        # The last token stands in for those to come. On zeros a function might give NaN, which no mask removes.
+        last = jnp.where(self.real, self.positions, 0).max(1, keepdims=True)
+        rows, places = jnp.arange(len(last))[:, None], jnp.minimum(jnp.arange(self.capacity)[None], last)
+        y = function(*(self.remember(x)[rows, places].astype(x.dtype) for x in inputs))
+        return y.at[rows, self.positions].get(mode="clip")
 
     def next_site(self) -> int:
         self.site += 1

@@ -21,7 +21,7 @@ from jaxhp.core.spmd.tensor import require_divisible
 from jaxhp.core.weights import PRODUCT, Weight, Weights
 from jaxhp.layers.dense import INIT_STD, Dense, widest
 from jaxhp.layers.dispatch import DEVICE_ROOM, Routed, dispatch
-from jaxhp.layers.mlp import MLP, Map
+from jaxhp.layers.mlp import MLP, Map, is_of_jax
 from jaxhp.layers.queues import places
 
 
@@ -100,7 +100,9 @@ class Experts(MLP):
         return call.residual.leave(y.reshape(x.shape))
 
     def has_loops(self, layout: Layout, length: int, training: bool) -> bool:
-        return layout.mesh.expert > DEVICE_ROOM * self.per_token  # or else every token goes to every device at once
+        exchanges = layout.mesh.expert > DEVICE_ROOM * self.per_token  # or else all tokens go everywhere at once
+        # The gradient of a parameter that a user's activation reads is summed over `tensor` in each round.
+        return exchanges or (layout.mesh.tensor > 1 and not is_of_jax(self.activation))
 
     def _outer_axes(self) -> dict[str, int]:
         return {"expert": self.experts}

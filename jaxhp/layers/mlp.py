@@ -67,12 +67,12 @@ class MLP(Layer):
         require_divisible("an MLP's hidden width", self.hidden)
         up, gate = watch(self.up(x)), watch(self.gate(x)) if self.gate else None
         # A user's function may use parameters, its own or the model's, whose gradients only plain autodiff finds.
-        is_lean = isinstance(self.up.kernel.get_value(), Weight) and _is_of_jax(self.activation)
+        is_lean = isinstance(self.up.kernel.get_value(), Weight) and is_of_jax(self.activation)
         activate = _activate if is_lean else _activation
         return watch(activate(self.activation, self.down.compute, up, gate))
 
 
-def _is_of_jax(function: Map) -> bool:
+def is_of_jax(function: Map) -> bool:
     return any(getattr(function, "func", function) is known for known in vars(jax.nn).values())
 
 

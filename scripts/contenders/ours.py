@@ -40,11 +40,11 @@ def _from_scratch(case: Case) -> tuple[Program, State]:
 
 
 def _from_model(case: Tuning) -> tuple[Program, State]:
-    """As `jaxhp train --init` sets it up. Like transformers, it drops no token and has no loss for the balance."""
+    """As `jaxhp train --init` sets it up. Like transformers, it has no loss for the balance."""
     settings = {"init": case.folder, "platform": case.platform, "mesh": case.mesh, "steps": 1000}
     settings |= {"model.context": case.context, "batch.size": case.batch, "precision.compute": case.dtype}
     settings |= {"optimizer.lr": LR, "optimizer.schedule": "constant", "optimizer.warmup_steps": 0}
-    settings |= {"lora.rank": case.rank} if case.rank else {"model.capacity_factor": 0, "model.balance_weight": 0}
+    settings |= {"lora.rank": case.rank} if case.rank else {"model.balance_weight": 0}
     own = OwnParts(data=case.tokens())
     with owned_by("train"):
         job = set_up({key: value for key, value in settings.items() if value is not None}, own)

@@ -11,6 +11,7 @@ from jax import lax
 from jaxhp.base.runtime.flags import compiler_options
 from jaxhp.core.spmd.cpu_forms import in_fast_forms
 from jaxhp.core.weights import product
+from tests import tiny
 
 pytestmark = pytest.mark.every_jax
 
@@ -24,7 +25,8 @@ def whole_numbers(shape, dtype):
 
 
 def compiled(function, *args):
-    return jax.jit(in_fast_forms(function, "cpu"), compiler_options=compiler_options("cpu")).lower(*args).compile()
+    function = in_fast_forms(function, "cpu", exact=False)
+    return jax.jit(function, compiler_options=compiler_options("cpu")).lower(*args).compile()
 
 
 @pytest.mark.parametrize(("dtype", "has_bfloat16"), [(jnp.bfloat16, True), (jnp.float32, True), (jnp.bfloat16, False)])
@@ -39,6 +41,12 @@ def test_a_bfloat16_product_is_rounded_once_and_not_widened_unless_that_is_faste
     dtypes = dict(re.findall(r"(%\S+) = (\w+)", program.as_text()))
     multiplied = {dtypes[left] for left in re.findall(r" dot\((%\S+),", program.as_text())}
     assert multiplied == {"bf16" if has_bfloat16 or jax.__version_info__ >= (0, 12) else "f32"}
+
+
+def test_an_exact_step_never_asks_the_processor(monkeypatch):
+    monkeypatch.setattr("jaxhp.core.spmd.cpu_forms.multiplies_bfloat16", lambda: pytest.fail("it asked"))
+    program = tiny.program(exact=True, precision__compute="bfloat16", model__layers=1)
+    assert "bf16" in str(program.step.trace(program.abstract_state(), program.abstract_batch()).jaxpr)
 
 
 def test_a_product_of_transposed_operands_still_runs():

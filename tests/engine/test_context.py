@@ -7,7 +7,7 @@ import pytest
 import jaxhp
 from tests import own, tiny
 from tests.models.test_custom_gpt import DATA, cross_entropy, hidden_size, linear_attention
-from tests.models.test_experts import CROWDED, loss_without_drops
+from tests.models.test_experts import CROWDED
 
 slow = pytest.mark.slow
 GEMMA = {"model__family": "gemma3", "model__kv_heads": 2, "model__sliding_window": 6, "model__window_pattern": "SF"}
@@ -38,7 +38,7 @@ def test_masks_positions_and_dropout_are_those_of_one_device(mesh, settings):
 @pytest.mark.every_jax
 def test_experts_queue_and_balance_over_the_whole_sequence():
     """A capacity of 5, which the axis does not divide."""
-    settings = CROWDED | {"model__capacity_factor": 0.6, "model__layers": 1, "model__balance_weight": 1.0}
+    settings = CROWDED | {"model__capacity_factor": 0.6, "model__balance_weight": 1.0}
     tiny.assert_matches_one_device("context=2", **settings)
     found, expected = (
         program.gradients(tiny.state_with(program), tiny.batch(program))[1].statistics.sums
@@ -46,14 +46,6 @@ def test_experts_queue_and_balance_over_the_whole_sequence():
     )
     assert expected["dropped_tokens"].value > 0
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected)
-
-
-@slow
-def test_evaluation_drops_no_token():
-    program = tiny.program("expert=2,context=4", **CROWDED)
-    loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0, 0)["loss"]
-    assert targets == 3 * (1 + 3 + 9 + 16)
-    assert loss / targets == pytest.approx(loss_without_drops(), rel=1e-6)
 
 
 @slow

@@ -16,7 +16,7 @@ from jaxhp.tools.plan.counts import count_step
 from tests import own, tiny
 
 LORA = {"lora__tokens": (0, 20, 64), "lora__rank": 2, "lora__alpha": 3.0, "model__layers": 2}
-EXPERTS = {"model__family": "qwen3_moe", "model__experts": 4, "model__capacity_factor": 0.0}
+EXPERTS = {"model__family": "qwen3_moe", "model__experts": 4}
 SOME = ("blocks.0", "blocks.3.attn", "LayerNorm", "positions")
 SLOW = pytest.mark.slow
 

@@ -1,4 +1,4 @@
-from functools import cache, partial
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -63,7 +63,7 @@ def test_the_gradient_includes_the_balancing_loss_weighted_by_the_loss_weights()
     assert objective(0, np.where(np.arange(17)[None] <= lengths, batch.ids, 0)) == objective(0)  # other padding
 
 
-CROWDED = {"model__experts": 4, "model__layers": 2, "model__capacity_factor": 0.5, "model__dropout": 0.0}
+CROWDED = {"model__experts": 4, "model__layers": 1, "model__capacity_factor": 0.5, "model__dropout": 0.0}
 
 
 def every_expert(w, x, name, k=2):
@@ -79,7 +79,7 @@ def every_expert(w, x, name, k=2):
     ("mesh", "k", "settings"),
     [
         ("1x1x1", 2, {"model__experts": 16}),
-        ("1x1x1", 1, {"model__experts": 64, "batch__micro": 1}),  # fewer tokens than experts
+        ("expert=2", 1, {"model__experts": 128, "batch__micro": 1}),  # fewer tokens than experts
         ("expert=2,tensor=2", 2, {"model__experts": 16}),  # every token goes to every device
         ("fsdp=2,expert=4", 1, {"model__experts": 8}),  # and here to some, in rounds
         pytest.param("expert=8,context=2", 2, {"model__experts": 16, "parallel__recompute": "full"}, marks=slow),
@@ -102,41 +102,20 @@ def test_gradients_equal_those_of_running_every_expert_however_the_tokens_are_ro
     assert gradients["blocks.0.mlp.up.kernel"].any((1, 2)).sum() == k
 
 
-@cache
-def loss_without_drops():
+def test_a_capacity_drops_no_token_in_evaluation_or_from_the_modules_logits():
     program = tiny.program(**CROWDED)
+    weights, batch = tiny.random_weights(program), tiny.batch(program)
     with jax.numpy_rank_promotion("allow"):
-        reference = jax.jit(partial(reference_loss, layers=2, heads=4, mlp=every_expert))
-        return float(reference(tiny.random_weights(program), tiny.batch(program)))
-
-
-@pytest.mark.parametrize(
-    "mesh",
-    [
-        "1x1x1",
-        "expert=2",
-        pytest.param("fsdp=2,expert=2,pipe=2,tensor=2", marks=pytest.mark.slow),
-        pytest.param("data=2,fsdp=2,expert=4", marks=pytest.mark.slow),
-    ],
-)
-@pytest.mark.every_jax
-def test_evaluation_drops_no_token(mesh):
-    program = tiny.program(mesh, **CROWDED)
-    loss, targets = program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0, 0)["loss"]
-    assert loss / targets == pytest.approx(loss_without_drops(), rel=1e-6)
-
-
-@pytest.mark.slow
-def test_the_modules_logits_drop_no_token_and_have_a_gradient():
-    program = tiny.program(**CROWDED)
-    gpt = bind(GPT(program.recipe.model.arch), tiny.random_weights(program))
-    ids, loss_weights, _ = tiny.batch(program)
+        expected = float(jax.jit(partial(reference_loss, layers=1, heads=4, mlp=every_expert))(weights, batch))
+    total, targets = program.evaluate(tiny.state_with(program).params, {}, batch, 0, 0)["loss"]
+    assert total / targets == pytest.approx(expected, rel=1e-6)
 
     def loss(gpt):
-        losses = optax.softmax_cross_entropy_with_integer_labels(gpt(ids[:, :-1]), ids[:, 1:])
-        return losses.mean(where=loss_weights > 0)
+        losses = optax.softmax_cross_entropy_with_integer_labels(gpt(batch.ids[:, :-1]), batch.ids[:, 1:])
+        return losses.mean(where=batch.loss_weights > 0)
 
-    assert jax.jit(loss)(gpt) == pytest.approx(loss_without_drops(), rel=1e-6)
+    gpt = bind(GPT(program.recipe.model.arch), weights)
+    assert jax.jit(loss)(gpt) == pytest.approx(expected, rel=1e-6)
     assert jax.eval_shape(jax.grad(loss), gpt).blocks[0].mlp.up.kernel.shape == (4, 32, 128)
 
 

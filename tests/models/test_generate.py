@@ -1,5 +1,6 @@
 """The loop of generation on token ids, and then on text and files."""
 
+import copy
 import json
 import pickle
 import re
@@ -39,6 +40,7 @@ MIXED = {
     "model__kv_heads": 2,
     "model__sliding_window": 3,
     "model__experts": 4,
+    "model__experts_per_token": 1,  # so that the tokens of a prompt travel in rounds
     "lora__rank": 2,
 }
 
@@ -64,13 +66,14 @@ def leaky_attention(q, k, v, head, mask):
 
 
 class RunningMean(nnx.Module):
-    """It declares no state."""
+    """It declares no state, and has no value on zeros."""
 
     def __init__(self, width, rngs):
         self.linear = nnx.Linear(width, width, rngs=rngs)
 
     def __call__(self, x):
-        return self.linear(x).cumsum(0) / jnp.arange(1.0, len(x) + 1)[:, None]
+        directions = self.linear(x) / jnp.linalg.norm(x, axis=1, keepdims=True)
+        return jnp.tri(16) @ directions / jnp.arange(1.0, 17)[:, None]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +129,7 @@ def seeded(mesh, rows, **settings):
 @pytest.mark.parametrize(
     ("mesh", "rows", "settings"),
     [
-        ("fsdp=2,expert=2,context=2,tensor=2", 1, {"parallel__sequence": True, "parallel__unroll": 1}),
+        ("fsdp=2,expert=2,context=2,tensor=2", 5, {"parallel__sequence": True, "parallel__unroll": 1}),
         pytest.param("fsdp=2,pipe=2", 3, {"parallel__zero": 1, "parallel__interleave": 2}, marks=pytest.mark.slow),
     ],
 )
@@ -194,6 +197,11 @@ def test_a_stop_string_ends_the_text_before_any_of_it_is_shown(at_once):
     assert ("".join(shown), reply.reason, reply.stop_token) == ("cé!x", "stop", "abc")
 
 
+def test_a_reply_ends_at_a_stop_token_that_the_devices_drew_past():
+    reply = Reply(load_tokenizer("bytes"), b"", Stops(tokens=b"!"))
+    assert (reply.add(b"ab!c!", False), reply.reason, reply.tokens) == ("ab", "stop", 2)
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = chats.write_model(tmp_path_factory.mktemp("generate") / "model")
@@ -255,7 +263,9 @@ def test_a_loaded_model_of_ones_own_generates(text, tmp_path):
         ids.append(int(net(jnp.array([ids + [0] * (8 - len(ids))]))[0, len(ids) - 1].argmax()))
     assert net.generate(["3 t"], tokens=4, temperature=0) == [bytes(ids[3:]).decode()]
     assert net.generate(["3 t"], tokens=4, temperature=0, compute="bfloat16") == [bytes(ids[3:]).decode()]
-    assert pickle.loads(pickle.dumps(net.writer)).model.keywords == build.keywords
+    mean = jax.tree.map(lambda one, other: (one + other) / 2, net, jaxhp.load(tmp_path, model=build))
+    assert copy.deepcopy(mean).generate(["3 t"], tokens=4, temperature=0) == [bytes(ids[3:]).decode()]
+    assert pickle.loads(pickle.dumps(net.writer)) is None
 
     class Mixing(Hybrid):
         splits_positions = False

@@ -5,6 +5,7 @@ A form rounds where the plain operation does, and sums in float32. Only the orde
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -27,9 +28,14 @@ LEAST_TERMS, LEAST_SIDE = 2**14, 16
 THIN = 8  # a product's result is thin if it has over so many rows for each column
 
 
-def in_fast_forms(function: Callable[..., Result], platform: str) -> Callable[..., Result]:
-    """Wraps a function of arrays that is not differentiated."""
-    return rewritten(function, _RULES) if platform == "cpu" and jax.__version_info__ < (0, 12) else function
+def in_fast_forms(function: Callable[..., Result], platform: str, exact: bool) -> Callable[..., Result]:
+    """Wraps a function of arrays that is not differentiated. If it is `exact`, no form depends on the processor."""
+    if platform != "cpu" or jax.__version_info__ >= (0, 12):
+        return function
+    product = partial(_product, not exact and multiplies_bfloat16())
+    rules: dict[str, Rule] = {"dot_general": product, "reduce_sum": _sum, "reduce_max": _max}
+    rules |= {"scan": partial(_scan, rules), "dynamic_update_slice": _update}
+    return rewritten(function, rules)
 
 
 class _Factor(NamedTuple):
@@ -61,7 +67,7 @@ class _Factor(NamedTuple):
         return apart(x) if order == sorted(order) else sealed(x)
 
 
-def _product(equation: core.JaxprEqn) -> Form | None:
+def _product(narrows: bool, equation: core.JaxprEqn) -> Form | None:
     """The fast kernels sum along their left operand's rows, into a float32 result.
 
     XLA widens any other bfloat16 product, which halves its speed. One that sums along columns, in any dtype, goes to
@@ -75,7 +81,7 @@ def _product(equation: core.JaxprEqn) -> Form | None:
     # The transposed product needs its result transposed, and perhaps its own left operand. That can be less to move.
     moved = 0 if first.sums_rows else rows * terms
     is_turned = rows * columns + (0 if second.sums_rows else columns * terms) < moved
-    is_narrow = (dtypes == {"bfloat16"} or half_of(equation) == "bfloat16") and multiplies_bfloat16()
+    is_narrow = (dtypes == {"bfloat16"} or half_of(equation) == "bfloat16") and narrows
     if not (is_narrow or (is_turned and rows > THIN * columns)):
         return None
 
@@ -137,7 +143,7 @@ def _on_matrix(
     return form
 
 
-def _scan(equation: core.JaxprEqn) -> Form | None:
+def _scan(rules: dict[str, Rule], equation: core.JaxprEqn) -> Form | None:
     """Stacks bfloat16 as integers. To read or write one row of it, XLA would convert the whole stack on every turn."""
     body = equation.params["jaxpr"]
 
@@ -157,7 +163,7 @@ def _scan(equation: core.JaxprEqn) -> Form | None:
     def form(*inputs: Array) -> list[Array]:
         pairs = zip(body.in_avals, read, strict=True)
         types = [row.update(dtype=jnp.dtype("uint16")) if is_stack else row for row, is_stack in pairs]
-        params = equation.params | {"jaxpr": jax.make_jaxpr(rewritten(turn, _RULES))(*types)}
+        params = equation.params | {"jaxpr": jax.make_jaxpr(rewritten(turn, rules))(*types)}
         return viewed(equation.primitive.bind(*viewed(inputs, read, jnp.uint16), **params), written, jnp.bfloat16)
 
     return form if any(read + written) else None
@@ -175,12 +181,3 @@ def _update(equation: core.JaxprEqn) -> Form | None:
 
 def _dtype(atom: Any) -> Any:
     return getattr(atom.aval, "dtype", None)  # a token has none
-
-
-_RULES: dict[str, Rule] = {
-    "dot_general": _product,
-    "reduce_sum": _sum,
-    "reduce_max": _max,
-    "scan": _scan,
-    "dynamic_update_slice": _update,
-}

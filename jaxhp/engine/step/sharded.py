@@ -61,7 +61,7 @@ class Sharded:
 
     def as_compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns the form of a function of these methods that is given to `shard_map`."""
-        return in_fast_forms(rewritten(function, self._rules()), self.platform)
+        return in_fast_forms(rewritten(function, self._rules()), self.platform, self.partition.layout.exact)
 
     def as_updating(self, update: Callable[..., Any]) -> Callable[..., Any]:
         """The same for the function that applies the gradients, outside `shard_map`."""

@@ -33,9 +33,9 @@ class Reply:
         self._held = ""  # text that may turn out to begin a stop string
 
     def add(self, tokens: Sequence[int], is_last: bool) -> str:
-        """Returns the text that these tokens have made certain. Only the last of them may be a stop token."""
-        if tokens and tokens[-1] in self._stops.tokens:
-            tokens, self.stop_token, is_last = tokens[:-1], self._tokenizer.decode(tokens[-1:]), True
+        """Returns the text that these tokens have made certain."""
+        if (end := next((n for n, token in enumerate(tokens) if token in self._stops.tokens), None)) is not None:
+            tokens, self.stop_token, is_last = tokens[:end], self._tokenizer.decode([tokens[end]]), True
         self.tokens += len(tokens)
         self._new_ids += tokens
         decode = self._tokenizer.decode

@@ -85,6 +85,8 @@ class Placed:
         """`positions` is the model's limit, `batch` the most prompts at a time, and `step` is for `Call.step`."""
         generator = self._generator
         capacity = capacity_for(max(map(len, prompts)) + count, positions)
+        if self._own.model is not None:  # a user's layer may work only at the length that it was trained on
+            capacity = max(capacity, self._source.settings["model.context"])
         needed = math.ceil(len(prompts) / generator.replicas)
         needed = ROW_STEP * math.ceil(needed / ROW_STEP) if needed > ROW_STEP else 1 << (needed - 1).bit_length()
         most = math.ceil(batch / generator.replicas) if batch else rows_that_fit(generator, capacity, self._memory)

@@ -59,8 +59,8 @@ class Prompts:
             )
         return found
 
-    def stop_tokens(self, has_chat: bool) -> set[int]:
-        ends = {self._tokenizer.eot, self._template.end_of_turn() if has_chat else None}
+    def stop_tokens(self, is_chat: bool) -> set[int]:
+        ends = {self._tokenizer.eot, self._template.end_of_turn() if is_chat else None}
         return {token for token in (*ends, *stop_tokens(self._source.provenance)) if token is not None}
 
     @cached_property

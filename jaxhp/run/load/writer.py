@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -61,9 +61,8 @@ class Writer:
         except ValueError as error:
             raise InputError(str(error)) from None
         queue, stops = self._queue(weights, [found], options)
-        return Completion(
-            self._tokenizer, found.shown, (one for drawn in queue.turns(1) for one in drawn.tokens), stops
-        )
+        tokens = (one for drawn in queue.turns(1) for one in drawn.tokens)
+        return Completion(self._tokenizer, found.shown, tokens, stops[found.is_chat])
 
     def generate(self, weights: Current, prompts: Sequence[Any], options: Options) -> list[str]:
         if isinstance(prompts, str) or any(isinstance(one, dict) and "role" in one for one in prompts[:1]):
@@ -100,7 +99,7 @@ class Writer:
         given = ended = tokens = 0
         for sample, new, is_last in queue.turns(TURN):
             if sample not in begun:
-                begun[sample] = Reply(self._tokenizer, prompts[sample].shown, stops)
+                begun[sample] = Reply(self._tokenizer, prompts[sample].shown, stops[prompts[sample].is_chat])
             begun[sample].add(new, is_last)
             if begun[sample].reason:
                 queue.end(sample)
@@ -113,9 +112,11 @@ class Writer:
     def _prompts(self, options: Options) -> Prompts:
         return Prompts(self._source, self._tokenizer, self._vocab, options.chat, options.system)
 
-    def _queue(self, weights: Current, prompts: Sequence[Prompt], options: Options) -> tuple[Queue, Stops]:
-        stops = Stops(self._prompts(options).stop_tokens(any(one.is_chat for one in prompts)), options.stop)
-        rules = options.sampling.rules(min(self._tokenizer.vocab, self._vocab), stops.tokens)
+    def _queue(self, weights: Current, prompts: Sequence[Prompt], options: Options) -> tuple[Queue, dict[bool, Stops]]:
+        """With the stops by `is_chat`. The devices are told those that hold for every prompt."""
+        kinds = {prompt.is_chat for prompt in prompts}
+        stops = {is_chat: Stops(self._prompts(options).stop_tokens(is_chat), options.stop) for is_chat in kinds}
+        rules = options.sampling.rules(min(self._tokenizer.vocab, self._vocab), stops[all(kinds)].tokens)
         step = self._source.manifest.step if self._source.manifest else 0
         placed, ids = self._placed_for(weights, options), [prompt.ids for prompt in prompts]
         return placed.queue(ids, options.tokens, rules, self._positions, options.batch, step), stops
@@ -145,9 +146,23 @@ class OwnWriter:
         weights = Current(lambda: nullcontext(held_in(held)), held)
         return writer.generate(weights, prompts, writer.options(tokens, **options))
 
+    def __eq__(self, other: object) -> bool:
+        """It is part of its model's structure as a pytree, which the same model from another load must match."""
+        return isinstance(other, OwnWriter) and self._tokens == other._tokens
+
+    def __hash__(self) -> int:
+        return hash(self._tokens)
+
+    def __deepcopy__(self, _: object) -> "OwnWriter":
+        return self
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model leaves behind what is open, and what is on the devices."""
-        return OwnWriter, (replace(self.source, held=None), self.model, self.tokenizer, self.platform)
+        """A pickle of the model has no writer, whose files, devices and builder cannot travel."""
+        return type(None), ()
+
+    @property
+    def _tokens(self) -> tuple[str | None, ...]:
+        return self.tokenizer, self.source.manifest and self.source.manifest.tokenizer
 
     @cached_property
     def _writer(self) -> Writer:

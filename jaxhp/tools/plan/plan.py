@@ -177,7 +177,7 @@ def _generation(program: Program, chip: Chip) -> Generation | None:
     try:
         generator = Generator(program.task, program.mesh, program.recipe.platform)
         cache_bytes = generator.row_bytes(context)
-    except InputError:
+    except Exception:  # a user's model that trains, and that may never be asked to generate
         return None
     prompts = rows_that_fit(generator, context, chip.usable_memory) * generator.replicas
     return {"weight_bytes": generator.weight_bytes, "cache_bytes": cache_bytes, "context": context, "prompts": prompts}
