@@ -164,4 +164,4 @@ def _for_rounds(weight: Weight, routed: Routed) -> Weight:
 
 # A master is only there to be handed its gradient. As zeros, it is not kept for the backward pass's rounds.
 _unread = jax.custom_jvp(lambda master: jnp.zeros_like(master))
-_unread.defjvp(lambda masters, changes: (jnp.zeros_like(*masters), *changes))
+_unread.defjvp(lambda masters, changes: (jnp.zeros_like(masters[0]), changes[0]))

@@ -147,7 +147,8 @@ class GPTCosts:
         norm_inputs = (4 if arch.traits.post_norms else 2) * stream
         if arch.qk_norm:
             norm_inputs += heads * (1 + arch.kv_heads / arch.heads)
-        needed = norm_inputs + dense_inputs + attention + (inward + 1) * hidden
+        activated = 0 if arch.experts else hidden  # experts compute it again
+        needed = norm_inputs + dense_inputs + attention + inward * hidden + activated
         products = 2 * stream + heads * (1 + 2 * arch.kv_heads / arch.heads) + inward * hidden
         products += size * arch.width * self._arrivals(layout)
         return _Activations(needed, {"none": needed, "selective": products, "full": stream}[layout.recompute])

@@ -18,10 +18,10 @@ from contenders.pytorch import training
 transformers.logging.disable_progress_bar()
 
 
-def write(model: str | dict[str, Any], rank: int | None, folder: str) -> None:
+def write(model: Any, rank: int | None, folder: str) -> None:
     """Saves new adapters of the model with that name or, with no `rank`, a random model with that config.json."""
     torch.manual_seed(0)
-    if isinstance(model, str):
+    if rank:
         adapters = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
         made = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(model), adapters)
     else:
@@ -31,7 +31,7 @@ def write(model: str | dict[str, Any], rank: int | None, folder: str) -> None:
 
 def build(case: Tuning, option: str) -> Callable[[int], list[float]]:
     dtype, _, experts = option.partition(" ")
-    options = {"dtype": torch.bfloat16 if dtype == "bfloat16" else torch.float32}
+    options: dict[str, Any] = {"dtype": torch.bfloat16 if dtype == "bfloat16" else torch.float32}
     if case.rank:
         model = peft.AutoPeftModelForCausalLM.from_pretrained(case.folder, is_trainable=True, **options)
     else:

@@ -48,6 +48,7 @@ def _from_model(case: Tuning) -> tuple[Program, State]:
     own = OwnParts(data=case.tokens())
     with owned_by("train"):
         job = set_up({key: value for key, value in settings.items() if value is not None}, own)
+    assert job.source
     program = Program(job.recipe, job.mesh, own)
     return program, program.first_state(*load_weights(job.source, program))
 

@@ -5,6 +5,7 @@ Shapes are fixed, so work of unknown size is a first pass, which usually does al
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -64,5 +65,5 @@ def _opened(function: Callable[..., Term], closed_over: _Inputs, *example: Array
     numbers = {id(value): number for number, value in closed_over.items()}
     used = [numbers.setdefault(id(value), len(numbers)) for value in traced.consts]
     closed_over.update(zip(used, traced.consts, strict=True))
-    jaxpr, structure = traced.jaxpr, jax.tree.structure(results)
-    return lambda inputs, *args: structure.unflatten(jax.core.eval_jaxpr(jaxpr, [inputs[n] for n in used], *args))
+    jaxpr, unflatten = traced.jaxpr, partial(jax.tree.unflatten, jax.tree.structure(results))
+    return lambda inputs, *args: unflatten(jax.core.eval_jaxpr(jaxpr, [inputs[n] for n in used], *args))

@@ -162,7 +162,7 @@ class OwnWriter:
 
     @property
     def _tokens(self) -> tuple[str | None, ...]:
-        return self.tokenizer, self.source.manifest and self.source.manifest.tokenizer
+        return self.tokenizer, self.source.manifest.tokenizer if self.source.manifest else None
 
     @cached_property
     def _writer(self) -> Writer:
