@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--prompt", metavar="TEXT", help="printed too [none]")
     many = parser.add_argument_group("many prompts")
-    many.add_argument("--prompts", metavar="FILE", help="JSON Lines or Parquet, with prompt or messages in each record")
+    many.add_argument("--prompts", metavar="FILE", help="JSON or Parquet, with prompt or messages in each record")
     many.add_argument("--out", metavar="FILE", help="a new file for those records, with completion and finish_reason")
     many.add_argument("--batch", type=int, metavar="N", help="the most prompts at a time [64 a replica, if they fit]")
     drawing = parser.add_argument_group("drawing", "The model's generation_config.json replaces these defaults.")
@@ -20,7 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     drawing.add_argument("--min-p", type=float, metavar="P", help="and from those P times as likely as the first [0]")
     drawing.add_argument("--repetition-penalty", type=float, metavar="R", help="on tokens that have come before [1]")
     drawing.add_argument("--seed", type=int, metavar="S", help="[0]")
-    drawing.add_argument("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated [none]")
+    drawing.add_argument(
+        "--stop",
+        action="append",
+        metavar="TEXT",
+        help="end before it, as in $'\\n'; repeatable [none]",
+    )
     parser.add_argument(
         "--chat", action="store_true", help="the prompt is a user's turn, and only the reply is printed"
     )

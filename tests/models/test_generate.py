@@ -26,6 +26,7 @@ from jaxhp.engine.generate.generator import Generator, capacity_for
 from jaxhp.engine.generate.queue import Queue
 from jaxhp.engine.generate.sampling import Sampling, draw
 from jaxhp.run.load.completion import Reply, Stops
+from jaxhp.run.load.lines_file import LinesFile
 from jaxhp.run.setup.program import abstract_program
 from jaxhp.tools.plan.gpu import _absent_devices
 from tests import chats, own, tiny
@@ -112,7 +113,11 @@ def copies_of_the_cache(platform):
     lowered = generator.advance.lower(params, {}, zero, generator.cache_types(56, 416), rows, GREEDY.rules(65), zero)
     text = lowered.compile().as_text()
     assert "[56,4,416,8]" in text
-    return re.findall(r"\[(?:56,4|224),(?:416,8|8,416)\]\S* (copy|convert|transpose|pad|concatenate)\(", text)
+    kernels = re.sub(r"(?ms)^%(fused|wrapped)_[^\n]*\{$.*?^\}$", "", text)  # what is inside one is never stored
+    made = re.findall(r"%(\S+) = \w+\[(?:56,4|224),(?:416,8|8,416)\]\S* ([\w-]+)\(", kernels)
+    writes = [name for name, operation in made if operation not in ("parameter", "get-tuple-element", "bitcast")]
+    assert writes
+    return [name for name in writes if not re.search("scatter|update", name)]  # those write in place
 
 
 def test_no_token_copies_the_cache():
@@ -211,6 +216,15 @@ def model(tmp_path_factory):
     return folder
 
 
+def interrupt(file):
+    """In the middle of a line, once a second writer has been turned away."""
+    with pytest.raises(jaxhp.InputError, match="another process is writing"), LinesFile(file.path, ""):
+        pass
+    with file.path.open("ab") as same:
+        same.write(b'{"id"')
+    raise KeyboardInterrupt
+
+
 def test_a_file_gets_the_replies_of_sample_in_order_beside_its_own_fields(model, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("jaxhp.base.terminal._PLAIN_EVERY_SECONDS", 0)
     records = [{"id": n, "prompt": "ab" * n} for n in range(4)] + [{"id": 4, "messages": chats.turns("hi")}]
@@ -227,6 +241,18 @@ def test_a_file_gets_the_replies_of_sample_in_order_beside_its_own_fields(model,
     assert lines[1]["finish_reason"] == "stop" and "length" in [line["finish_reason"] for line in lines]
     assert all(record.items() <= line.items() for record, line in zip(records, lines, strict=True))
 
+    again = partial(loaded.generate_file, tmp_path / "in.parquet", tmp_path / "again.jsonl", 40, stop=stop, batch=2)
+    add = LinesFile.add
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LinesFile, "add", lambda file, record: interrupt(file) if file.lines == 2 else add(file, record))
+        again()
+    assert "has 2 lines. The same command goes on" in capsys.readouterr().err
+    with pytest.raises(jaxhp.InputError, match="was begun with another model, other prompts or other options"):
+        again(seed=1)
+    assert again().read_bytes() == (tmp_path / "out.jsonl").read_bytes() and not list(tmp_path.glob("*.unfinished"))
+
+    with pytest.raises(jaxhp.InputError, match=r"no option max_new_tokens\. It has tokens"):
+        loaded.generate(iter(["a"]), max_new_tokens=1)
     with pytest.raises(jaxhp.RunError, match=r"No space left on device.* 0 whole lines"):
         loaded.generate_file(tmp_path / "in.parquet", "/dev/full", 1, batch=1)
     loaded.module.final_norm.scale[...] *= np.nan

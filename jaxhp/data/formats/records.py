@@ -105,7 +105,7 @@ def _items(source: Input, blocks: Iterator[str]) -> Records:
     assert isinstance(items, list)
     for number, item in enumerate(items, 1):
         with (place := Place(source, "item", number)).blamed():
-            record = _as_object(item, 'Write each as {"text": ...}.')
+            record = _as_object(item, 'Give each its field, as in {"text": ...} or {"prompt": ...}.')
         yield place, record
 
 

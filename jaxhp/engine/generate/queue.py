@@ -58,6 +58,11 @@ class Queue:
             self._rows = jax.tree.map(np.array, rows)
             yield from [self._collect(row, before[row]) for row in list(self._left)]
 
+    def skip(self, prompts: int) -> None:
+        """Leaves out that many of the first. The others keep their numbers, and so their noise."""
+        for _ in range(prompts):
+            self._waiting.popleft()
+
     def end(self, sample: int) -> None:
         """Draws no more for that prompt."""
         for row in [row for row in self._left if self._rows.sample[row] == sample]:

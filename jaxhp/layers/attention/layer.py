@@ -202,9 +202,9 @@ def _attend_to_cache(q: Array, k: Array, v: Array, window: int | None, call: Cal
     back = jnp.tile(call.positions, (1, group))[:, None, :, None] - jnp.arange(call.capacity)[None, None, None]
     is_seen = (back >= 0) & (back < window) if window else back >= 0
     probabilities = jax.nn.softmax(jnp.where(is_seen, scores, jnp.finfo(jnp.float32).min)).astype(values.dtype)
-    return (
-        product("bhqk,bhkc->bhqc", probabilities, values, values.dtype).astype(v.dtype).reshape(q.shape).swapaxes(1, 2)
-    )
+    # For one query and a half-precision result, XLA's GPU compiler would round each term of the sum.
+    y = product("bhqk,bhkc->bhqc", probabilities, values, jnp.float32)
+    return y.astype(v.dtype).reshape(q.shape).swapaxes(1, 2)
 
 
 def _checked_mask(mask: Array, shape: tuple[int, ...]) -> Array:

@@ -1,7 +1,7 @@
 """The options of generation: those that are given, over those of a model's generation_config.json."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from jaxhp.base.errors import InputError
@@ -61,6 +61,9 @@ class Options:
         compute: str | None = None,
         **sampling: Any,
     ) -> "Options":
+        if unknown := sampling.keys() - (known := [field.name for field in fields(Sampling)]):
+            known = ["tokens", *known, "stop", "chat", "system", "batch", "mesh", "compute"]
+            raise InputError(f"generation has no option {min(unknown)}. It has {', '.join(known)}.")
         stated = _stated(provenance)
         tokens = int(stated.get("max_new_tokens", TOKENS)) if tokens is None else tokens
         stop = stated.get("stop_strings", ()) if stop is None else stop

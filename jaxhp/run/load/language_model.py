@@ -250,14 +250,14 @@ class LanguageModel:
         Args:
           prompts: JSON Lines, a JSON array or Parquet, whose records have `prompt` or `messages`.
           out: a new file. It gets each record as a line of JSON, in order and as soon as it can, with `completion` and
-            `finish_reason` added. That is `stop` or `length`.
+            `finish_reason` added. That is `stop` or `length`. If the same call was stopped, it goes on in that file.
           tokens, **options: as for `generate`.
 
         Returns:
           The absolute path of `out`.
 
         Raises:
-          InputError: as for `generate`, with the line at fault; or `out` exists.
+          InputError: as for `generate`, with the line at fault; or `out` exists and is not this job's to finish.
           RunError: `out` cannot be written.
         """
         return complete_file(self._writer, self._current(), prompts, out, self._writer.options(tokens, **options))

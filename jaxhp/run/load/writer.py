@@ -1,6 +1,6 @@
 """Text from a saved model: for one prompt as it comes, or for many at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -45,8 +45,17 @@ class Writer:
         model = outline_of(build(source.settings), None, own.names).settings()
         self._vocab = model["model.vocab"]
         self._positions = model.get("model.max_context") or source.settings["model.context"]
+        self._step = source.manifest.step if source.manifest else 0
         self._placed: dict[tuple[str | None, str | None], Placed] = {}  # the latest, by its mesh and dtype
         self._filled_from: Arrays | None = None
+
+    @property
+    def model_name(self) -> str:
+        return f"{self._source.name} after step {self._step}"
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_templates)
 
     def options(self, tokens: int | None, **given: Any) -> Options:
         return Options.of(self._source.provenance, self._source.name, tokens, **given)
@@ -64,10 +73,11 @@ class Writer:
         tokens = (one for drawn in queue.turns(1) for one in drawn.tokens)
         return Completion(self._tokenizer, found.shown, tokens, stops[found.is_chat])
 
-    def generate(self, weights: Current, prompts: Sequence[Any], options: Options) -> list[str]:
-        if isinstance(prompts, str) or any(isinstance(one, dict) and "role" in one for one in prompts[:1]):
+    def generate(self, weights: Current, prompts: Iterable[Any], options: Options) -> list[str]:
+        listed = list(prompts)
+        if isinstance(prompts, str | Mapping) or any(isinstance(one, dict) and "role" in one for one in listed[:1]):
             raise InputError("generate is given one prompt, but takes a list of them. Pass [prompt].")
-        found = self.read(prompts, options, lambda n, problem: InputError(f"prompts[{n}]: {problem}"))
+        found = self.read(listed, options, lambda n, problem: InputError(f"prompts[{n}]: {problem}"))
         return [reply.text for reply in self.replies(weights, found, options)]
 
     def read(self, prompts: Sequence[Any], options: Options, blame: Callable[[int, str], InputError]) -> list[Prompt]:
@@ -90,13 +100,15 @@ class Writer:
         prompts: Sequence[Prompt],
         options: Options,
         show: Callable[[int, int], None] = lambda ended, tokens: None,
+        first: int = 0,
     ) -> Iterator[Reply]:
-        """In order, each as soon as it and those before it have ended. `show` is told how far all have come."""
-        if not prompts:
+        """In order from the `first`, as soon as those before have ended too. `show` is told how far all have come."""
+        if first >= len(prompts):
             return
         queue, stops = self._queue(weights, prompts, options)
+        queue.skip(first)
         begun: dict[int, Reply] = {}
-        given = ended = tokens = 0
+        given, ended, tokens = first, first, 0
         for sample, new, is_last in queue.turns(TURN):
             if sample not in begun:
                 begun[sample] = Reply(self._tokenizer, prompts[sample].shown, stops[prompts[sample].is_chat])
@@ -117,9 +129,8 @@ class Writer:
         kinds = {prompt.is_chat for prompt in prompts}
         stops = {is_chat: Stops(self._prompts(options).stop_tokens(is_chat), options.stop) for is_chat in kinds}
         rules = options.sampling.rules(min(self._tokenizer.vocab, self._vocab), stops[all(kinds)].tokens)
-        step = self._source.manifest.step if self._source.manifest else 0
         placed, ids = self._placed_for(weights, options), [prompt.ids for prompt in prompts]
-        return placed.queue(ids, options.tokens, rules, self._positions, options.batch, step), stops
+        return placed.queue(ids, options.tokens, rules, self._positions, options.batch, self._step), stops
 
     def _placed_for(self, weights: Current, options: Options) -> Placed:
         if (key := (options.mesh, options.compute)) not in self._placed:
