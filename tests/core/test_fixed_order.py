@@ -11,7 +11,7 @@ from jaxhp.core.spmd.rewrite import rewritten
 
 pytestmark = pytest.mark.every_jax
 
-MESH = jax.sharding.Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("pipe", "tensor"))
+MESH = jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]).reshape(2, 2), ("pipe", "tensor"))
 AXES = MESH.axis_names
 
 

@@ -21,7 +21,7 @@ from tests import traced
 
 pytestmark = pytest.mark.every_jax
 
-MESH = Mesh(np.array(jax.devices()[:8]).reshape(4, 2), ("data", "model"))
+MESH = Mesh(np.array(jax.devices("cpu")[:8]).reshape(4, 2), ("data", "model"))
 
 
 def test_the_example_in_the_docs_trains():

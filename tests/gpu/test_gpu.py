@@ -11,6 +11,7 @@ import pytest
 from jaxhp.base.runtime.devices import make_mesh
 from jaxhp.run.setup.program import Program
 from tests import runs, tiny
+from tests.models import test_generate
 
 pytestmark = pytest.mark.gpu
 
@@ -67,6 +68,11 @@ def test_cudnn_in_half_precision_gives_the_float32_gradients_to_rounding(compute
     tiny.assert_same_gradients(gradients, expected, leaf_tolerance=8 * eps, global_tolerance=eps / 8)
     (kernel,) = program.kernels.values()
     assert kernel.name == gpu()[1], kernel.why
+
+
+def test_a_seeded_sample_is_the_hosts():
+    program = on_gpu(**test_generate.MIXED)
+    assert test_generate.sample_of(program, 5) == test_generate.seeded("1x1x1", 11)
 
 
 def test_a_run_that_skips_steps_resumes_bit_for_bit(tmp_path, text):

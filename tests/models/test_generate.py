@@ -48,7 +48,10 @@ MIXED = {
 
 def generated(program, weights, prompts, count, sampling=GREEDY, rows=4):
     """With the state of training as it is. There are more prompts than `rows`, so those are used again."""
-    generator, text = Generator(program.task, program.mesh, "cpu"), program.recipe.model.text
+    generator, text = (
+        Generator(program.task, program.mesh, program.mesh.devices.flat[0].platform),
+        program.recipe.model.text,
+    )
     params = jax.device_put(program.partition.stack(weights), program.state_shardings.params)
     frozen = jax.device_put(program.frozen.stack(weights), program.state_shardings.frozen)
     advance, found = partial(generator.advance, params, frozen, np.int32(0)), [[] for _ in prompts]
@@ -126,7 +129,10 @@ def test_no_token_copies_the_cache():
 
 @cache
 def seeded(mesh, rows, **settings):
-    program = tiny.program(mesh, **MIXED, **settings)
+    return sample_of(tiny.program(mesh, **MIXED, **settings), rows)
+
+
+def sample_of(program, rows):
     sampling = Sampling(temperature=8, top_k=40, top_p=0.95, repetition_penalty=1.1, seed=2**40)
     return generated(program, telling(program), [*PROMPTS, PROMPTS[0]], 9, sampling, rows)
 
