@@ -92,12 +92,8 @@ def experts(machine: Machine) -> Figures:
 
 def gpu_tests(machine: Machine) -> Figures:
     """All of them, whichever fail. Out of time, pytest is interrupted, so that it still prints the causes."""
-    words = [
-        sys.executable,
-        "-m",
-        "pytest",
-        *["-m", "gpu", "-n", "auto", "--maxprocesses", "10", "--dist", "load", "-v", "--tb=short"],
-    ]
+    words = [sys.executable, "-m", "pytest", "-m", "gpu", "-v", "--tb=short"]
+    words += ["--numprocesses=auto", "--maxprocesses=10", "--dist=load"]  # most of their time is spent compiling
     if machine.rehearsing:
         words.append("--rehearse")
     with subprocess.Popen(words, cwd=ROOT, start_new_session=True) as pytest:
