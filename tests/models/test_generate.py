@@ -48,10 +48,8 @@ MIXED = {
 
 def generated(program, weights, prompts, count, sampling=GREEDY, rows=4):
     """With the state of training as it is. There are more prompts than `rows`, so those are used again."""
-    generator, text = (
-        Generator(program.task, program.mesh, program.mesh.devices.flat[0].platform),
-        program.recipe.model.text,
-    )
+    generator = Generator(program.task, program.mesh, program.mesh.devices.flat[0].platform)
+    text = program.recipe.model.text
     params = jax.device_put(program.partition.stack(weights), program.state_shardings.params)
     frozen = jax.device_put(program.frozen.stack(weights), program.state_shardings.frozen)
     advance, found = partial(generator.advance, params, frozen, np.int32(0)), [[] for _ in prompts]
