@@ -49,9 +49,10 @@ def test_an_exact_step_never_asks_the_processor(monkeypatch):
     assert "bf16" in str(program.step.trace(program.abstract_state(), program.abstract_batch()).jaxpr)
 
 
-def test_a_product_of_transposed_operands_still_runs():
+def test_a_product_with_transposed_operands_or_result_still_runs():
     def scores(q, k):
-        return product("bhqc,bhkc->bhqk", q.transpose(0, 3, 2, 1), k.mT, jnp.float32), q[0, 0].T @ k[0, 0]
+        turned = product("qc,ck->qk", q[0, 0], k[0, 0], jnp.float32).T
+        return product("bhqc,bhkc->bhqk", q.transpose(0, 3, 2, 1), k.mT, jnp.float32), q[0, 0].T @ k[0, 0], turned
 
     q, k = whole_numbers((2, 24, 24, 24), jnp.bfloat16), whole_numbers((2, 24, 24, 32), jnp.bfloat16)
     for found, expected in zip(compiled(scores, q, k)(q, k), scores(np.float32(q), np.float32(k)), strict=True):

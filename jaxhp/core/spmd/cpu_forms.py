@@ -91,8 +91,9 @@ def _product(narrows: bool, equation: core.JaxprEqn) -> Form | None:
         a, b = left.matrices(a, in_rows=True), right.matrices(b, right.sums_rows)
         batch = tuple(range(a.ndim - 2))
         summed = (a.ndim - 1,), (b.ndim - (1 if right.sums_rows else 2),)
-        y = lax.dot_general(a, b, (summed, (batch, batch)), equation.params["precision"], jnp.float32)
-        return [(sealed(sealed(y).mT) if is_turned else y).astype(_dtype(equation.outvars[0]))]
+        # Sealed, because a transposition that follows would be folded into it too.
+        y = sealed(lax.dot_general(a, b, (summed, (batch, batch)), equation.params["precision"], jnp.float32))
+        return [(sealed(y.mT) if is_turned else y).astype(_dtype(equation.outvars[0]))]
 
     return form
 
