@@ -20,7 +20,7 @@ from jaxhp.core.spmd.rounds import Term
 from jaxhp.core.spmd.tensor import require_divisible
 from jaxhp.core.weights import PRODUCT, Weight, Weights
 from jaxhp.layers.dense import INIT_STD, Dense, widest
-from jaxhp.layers.dispatch import DEVICE_ROOM, Routed, dispatch
+from jaxhp.layers.dispatch import DEVICE_ROOM, EXPERT_ROOM, Routed, device_room, dispatch
 from jaxhp.layers.mlp import MLP, Map, is_of_jax
 from jaxhp.layers.queues import places
 
@@ -98,6 +98,16 @@ class Experts(MLP):
         load = c.psum(_mean(asks, call), "context") / c.size("context")  # [batch, expert]
         call.report("balance_loss", self.experts * (load * _mean(probabilities, call)).sum(-1), self.balance_weight)
         return call.residual.leave(y.reshape(x.shape))
+
+    @staticmethod
+    def rows(per_token: int) -> float:
+        """How many rows of the experts' input a token takes up: its choices, and their spare room."""
+        return per_token * EXPERT_ROOM
+
+    @staticmethod
+    def arrivals(tokens: int, per_token: int, devices: int) -> float:
+        """How many rows reach one of the `expert` axis's devices, for each of its own `tokens`."""
+        return devices * device_room(tokens, per_token, devices) / tokens
 
     def has_loops(self, layout: Layout, length: int, training: bool) -> bool:
         exchanges = layout.mesh.expert > DEVICE_ROOM * self.per_token  # or else all tokens go everywhere at once

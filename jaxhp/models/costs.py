@@ -7,8 +7,7 @@ from typing import NamedTuple
 from jaxhp.base.arithmetic import divisors
 from jaxhp.base.config.layout import Layout
 from jaxhp.core.outline import Placed, Traffic
-from jaxhp.layers import AttentionShape, Logits
-from jaxhp.layers.dispatch import EXPERT_ROOM, device_room
+from jaxhp.layers import AttentionShape, Experts, Logits
 from jaxhp.models.architecture import Architecture
 
 LEAST_POSITIONS = 2048  # of a sequence on one device; the context axis is not searched for shorter runs of them
@@ -124,13 +123,11 @@ class GPTCosts:
 
     @property
     def _routed_rows(self) -> float:
-        """How many rows of an MLP's input a token takes up: with experts, its choices and their spare room."""
-        return self.arch.experts_per_token * EXPERT_ROOM if self.arch.experts else 1
+        return Experts.rows(self.arch.experts_per_token) if self.arch.experts else 1
 
     def _arrivals(self, layout: Layout) -> float:
-        """How many rows reach a device's experts, for each token of its own."""
         tokens, devices = layout.micro_tokens(self.arch.context), layout.mesh.expert
-        return devices * device_room(tokens, self.arch.experts_per_token, devices) / tokens if self.arch.experts else 0
+        return Experts.arrivals(tokens, self.arch.experts_per_token, devices) if self.arch.experts else 0
 
     def _layer(self, placed: Placed) -> _Activations:
         arch, (layout, held, size, _, platform, kernel, _) = self.arch, placed

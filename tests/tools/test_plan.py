@@ -226,6 +226,6 @@ def test_muon_adds_little_to_a_large_step():
 
 def test_a_devices_share_of_the_cache_is_counted():
     settings = {"model__family": "llama", "model__kv_heads": 2, "precision__compute": "bfloat16"}
-    found = estimate(tiny.recipe("2x2x2", **settings), CHIPS["h100"])["generation"]
+    found = estimate(tiny.recipe("2x2x2", "gpu", **settings), CHIPS["h100"])["generation"]
     layers, heads, positions, channels = 2, 1, 16, 8  # on a device
     assert (found["cache_bytes"], found["prompts"]) == (layers * heads * positions * channels * 2 * 2, 2 * 64)
