@@ -133,10 +133,21 @@ class _Strip(NamedTuple):
         return x if rows.seeds is None else noise.dropout(x, rate, self.queries(rows.seeds, x.shape[1]), self.first)
 
 
+def _statistics(scores: Array) -> tuple[Array, Array]:
+    """Each row's largest score and its sum of `exp(scores - top)`, with which a CPU saves two passes through them.
+
+    An accelerator has no use for them: it does a whole softmax in one pass, but only if nothing else reads its parts.
+    """
+    top = scores.max(-1, keepdims=True)
+    total = jnp.exp(scores - top).sum(-1, keepdims=True)
+    return lax.platform_dependent(cpu=lambda: (top, total), default=lambda: (jnp.zeros_like(top),) * 2)
+
+
 def _probabilities(scores: Array, top: Array, total: Array, dtype: DTypeLike) -> Array:
-    """The float32 softmax, rounded, from each row's largest score and its sum of `exp(scores - top)`."""
+    """The float32 softmax, rounded."""
+    softmax = lax.platform_dependent(cpu=lambda: jnp.exp(scores - top) / total, default=lambda: jax.nn.softmax(scores))
     # With the barrier, whatever uses them reads the rounded values, and not the float32 scores again.
-    return apart((jnp.exp(scores - top) / total).astype(dtype))
+    return apart(softmax.astype(dtype))
 
 
 class _Cut(NamedTuple):
@@ -174,8 +185,7 @@ def _forward(rate: float, cut: _Cut, q: Array, k: Array, v: Array, rows: Rows) -
     def visit(found: tuple[Array, ...], strip: _Strip) -> tuple[Array, ...]:
         own, found = barrier((strip.queries(q, k.shape[1]), found))  # one strip at a time, even with no loop
         scores = strip.scores(own, k, rows)
-        top = scores.max(-1, keepdims=True)
-        total = jnp.exp(scores - top).sum(-1, keepdims=True)
+        top, total = _statistics(scores)
         probs = strip.dropped(_probabilities(scores, top, total, q.dtype), rate, rows)
         y = product("bhqk,bhkc->bhqc", probs, strip.keys(v), v.dtype)
         return tuple(map(strip.with_queries, found, (y, top, total)))
