@@ -30,6 +30,7 @@ USED_BY_THE_TRAINER = {
     "Attention": {"implementation", "shape"},
     "AttentionShape": {"key_heads", "kept_bytes", "workspace_bytes"},
     "Embed": {"dtype"},
+    "Experts": {"rows", "arrivals"},
     "TokenEmbedding": {"add_adapter", "table"},
     "Logits": {"chunks"},
 }

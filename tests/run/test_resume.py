@@ -104,6 +104,7 @@ def test_data_is_known_by_content_and_a_finished_run_says_so(finished, text, tmp
 @pytest.mark.slow
 def test_a_checkpoint_passes_through_every_kind_of_layout(tmp_path, text):
     model = "--model.layers 5 --model.experts 2 --model.dropout 0.1 --precision.compute float32 --steps 8"
+    model += " --model.capacity-factor 1.25"
     expected = runs.train(tmp_path / "straight", text, model)
     layouts = [
         "fsdp=2,expert=2,pipe=2,tensor=2 --parallel.sequence --parallel.interleave 2",
