@@ -8,6 +8,7 @@ import random
 import re
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 import jaxhp
 from jaxhp.run.store.manifest import read_manifest
 from tests import chats, runs
+from tests.run import lossy_proxy
 from tests.run.buckets import ended, serving
 
 pytestmark = pytest.mark.slow
@@ -133,6 +135,21 @@ def test_an_outage_loses_no_checkpoint_and_marks_none_as_damaged(minio, text, tm
     copy, expected = download(minio, "outage", tmp_path / "copy"), runs.train(tmp_path / "calm", text, settings)
     assert steps_in(copy) == ["60", "64"] and runs.timeless(runs.metrics(copy)) == runs.timeless(expected)
     runs.assert_same_checkpoint(copy / "checkpoints/64", tmp_path / "calm/checkpoints/64")
+
+
+def test_a_write_whose_answer_is_lost_is_made_again(minio, on_disk, text, tmp_path):
+    """As happens when the server goes down between storing a file and saying so."""
+    proxy = minio.network.start(sys.executable, lossy_proxy.__file__, stdout=subprocess.PIPE, text=True)
+    through_proxy = f"import os; os.environ['AWS_ENDPOINT_URL'] = 'http://127.0.0.1:{lossy_proxy.PORT}'\n"
+    try:
+        wait_for(proxy, "listening")
+        ended(minio.jaxhp(*runs.arguments(minio.url("lossy"), text, "--model.dropout 0.1"), prelude=through_proxy))
+    finally:
+        proxy.kill()
+    lost = proxy.communicate()[0]
+    assert ".lease/1" in lost and "nu/ocdbt.process_0/manifest.ocdbt" in lost and "nu/manifest.ocdbt" in lost
+    copy = download(minio, "lossy", tmp_path / "copy")
+    runs.assert_same_checkpoint(copy / "checkpoints/12", on_disk / "checkpoints/12")
 
 
 def test_two_processes_with_no_shared_folder_are_killed_and_end_as_an_undisturbed_run(minio, text, tmp_path):

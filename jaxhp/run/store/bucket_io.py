@@ -94,12 +94,16 @@ def _zarr(array: jax.Array) -> dict[str, Any]:
 
 
 def write_shards(tree: AnyPath, arrays: Mapping[str, Shards]) -> None:
-    """Every process records every array's shape, alike, so that it does not matter whose record the joining keeps."""
+    """Every process records every array's shape, alike, so that it does not matter whose record the joining keeps.
+
+    Nothing is written on condition that it is new: a commit whose answer was lost is made again, and finds itself.
+    """
     context, transaction = _context(), ts.Transaction(atomic=True)
     for name, shards in arrays.items():
         spec = _array_spec(tree / f"ocdbt.process_{cluster.rank()}", name, config=_DATABASE)
         spec |= {"metadata": shards.metadata, "store_data_equal_to_fill_value": True}
-        stored = _await(ts.open(spec, create=True, open=True, context=context, transaction=transaction), tree)
+        stored = _await(ts.open(spec, open=True, assume_metadata=True, context=context, transaction=transaction), tree)
+        _await(stored.kvstore.write(".zarray", json.dumps(stored.spec().to_json()["metadata"])), tree)
         for index, values in shards.parts:
             _await(stored[index].write(values, can_reference_source_data_indefinitely=True).copy, tree)
     _await(transaction.commit_async(), tree)
