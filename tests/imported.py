@@ -20,3 +20,8 @@ def program_of(folder, mesh, settings):
 
 def weights_of(folder):
     return jax.device_get(parameters(jaxhp.load(folder).module))
+
+
+def trained(weights):
+    """Without those that transformers holds as buffers."""
+    return {name: array for name, array in weights.items() if not name.endswith(("gain.value", "choice_bias"))}

@@ -1,7 +1,7 @@
 import argparse
 
+from jaxhp.base.config.fields import MAX_DEVICES
 from jaxhp.base.config.layout import parse_mesh
-from jaxhp.base.config.settings import MAX_DEVICES
 from jaxhp.base.errors import InputError
 from jaxhp.base.terminal import answer, muted
 from jaxhp.cli.output import add_json, print_json

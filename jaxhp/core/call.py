@@ -22,6 +22,7 @@ class Call:
     Attributes:
       training: False in validation, and outside a run.
       step: int32 `[example]`: the number of the run's step, from 1. Outside a run it is that of the weights.
+      layer: in a block, its number. Blocks that are alike share their traced code, so it may be an int32 array.
       positions: int32 `[example or 1, position]`: the position of each of the stream's tokens in its document.
     """
 
@@ -35,6 +36,7 @@ class Call:
     deterministic: bool = False  # the step is compiled with XLA's deterministic operations
     site: int = 0  # how many places that may drop out have been passed. It is hashed into their masks
     streams: int = 0  # likewise, how many layers that have random streams of their own
+    layer: Any = 0
 
     # In generation:
     start: Array | int = 0  # [example, 1]: the position of the first token

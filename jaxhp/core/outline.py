@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from jaxhp.base.config.flat import Flat
 from jaxhp.base.config.layout import Layout, MeshShape
-from jaxhp.base.config.settings import ModelSettings, ParallelSettings
+from jaxhp.base.config.model_settings import ModelSettings
+from jaxhp.base.config.settings import ParallelSettings
 from jaxhp.base.errors import InputError
 
 Traffic = Mapping[tuple[str, tuple[str, ...]], float]  # bytes, by the kind of collective and its axes
@@ -39,11 +40,18 @@ class RopeScaling(NamedTuple):
     original_context: int
     low_freq_factor: float
     high_freq_factor: float
+    beta_slow: float = 1.0
+    beta_fast: float = 32.0
+    truncate: bool = True
+    attention_factor: float = 1.0
+    query_growth: float = 0.0
 
 
 class Rope(NamedTuple):
     theta: float
     scaling: RopeScaling | None
+    share: float = 1.0  # of a head's channels, which turn
+    proportional: bool = False  # they have the rates and the partners that they would have if all turned
 
 
 class Held(NamedTuple):
@@ -84,7 +92,7 @@ class Placed(NamedTuple):
     size: int  # the bytes of the compute dtype
     sum_bytes: int  # those of one parameter's sum of gradients
     platform: str
-    kernel: str  # of attention
+    kernel_of: Callable[[Any], str]  # from an `AttentionShape` to its kernel's name
     averages: bool = False  # it keeps an average of the weights
 
 

@@ -87,6 +87,12 @@ def declare(mean: float = 0.0, std: float = 0.0, rngs: nnx.Rngs | None = None, *
     return nnx.Param(value, declared=Declared(shape, tuple(axes), mean=mean))
 
 
+def fixed(parameter: nnx.Param) -> nnx.Param:
+    """Marks a declared parameter as one that is stored with the weights, and never trains."""
+    parameter.set_metadata("declared", replace(parameter.get_metadata()["declared"], trains=False))
+    return parameter
+
+
 def keep_value(parameter: nnx.Param) -> None:
     """One that has been given a value since it was declared, as in a trained model, is not drawn again."""
     declared = parameter.get_metadata().get("declared")

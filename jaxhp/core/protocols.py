@@ -106,7 +106,7 @@ class Model(nnx.Module):
 def forward(model: Model, tokens: Array, call: Call) -> TokenOutput | Array:
     """What a run computes, on one device and with one call for all the parts."""
     x = model.embed(tokens, call)
-    for block in model.blocks:
+    for call.layer, block in enumerate(model.blocks):
         x = through(block, x, call)
     return model.read_out(x, call)
 

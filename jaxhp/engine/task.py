@@ -123,10 +123,10 @@ class Stages:
         return self._new_call(microbatch.steps, microbatch.seeds, given.documents, given.real)
 
     def _block(
-        self, kind: Kind, weights: Weights, x: Stream, seeds: Array, extras: Extras
+        self, kind: Kind, weights: Weights, x: Stream, layer: Array, seeds: Array, extras: Extras
     ) -> tuple[Stream, Statistics]:
         (rules, block), (given, steps, beside) = kind, extras
-        call = self._new_call(steps, seeds, given.documents, given.real, site=1, reports={})
+        call = self._new_call(steps, seeds, given.documents, given.real, site=1, layer=layer, reports={})
         y = self._cut.block(
             block, {name: weight.under(rules[name]) for name, weight in weights.items()}, x, beside, call
         )

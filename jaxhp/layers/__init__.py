@@ -5,17 +5,21 @@ and with plain JAX. In a `jaxhp.Model` each is passed the call. Outside a jaxhp 
 """
 
 from jaxhp.layers.attention.kernels import AttentionShape
+from jaxhp.layers.attention.latent import LatentAttention
 from jaxhp.layers.attention.layer import Attention
+from jaxhp.layers.delta import GatedDeltaNet
 from jaxhp.layers.embed import Embed
 from jaxhp.layers.experts import Experts
 from jaxhp.layers.linear import Linear
 from jaxhp.layers.logits import Logits
 from jaxhp.layers.mlp import MLP
-from jaxhp.layers.norms import LayerNorm, RMSNorm
+from jaxhp.layers.norms import Gain, LayerNorm, RMSNorm
 from jaxhp.layers.per_example import PerExample
+from jaxhp.layers.routers import GroupedRouter, NormedRouter, Router
 from jaxhp.layers.vocabulary import PositionEmbedding, TokenEmbedding
 
 __all__ = [
-    "MLP", "Attention", "AttentionShape", "Embed", "Experts", "LayerNorm", "Linear", "Logits", "PerExample",
-    "PositionEmbedding", "RMSNorm", "TokenEmbedding",
+    "MLP", "Attention", "AttentionShape", "Embed", "Experts", "Gain", "GatedDeltaNet", "GroupedRouter",
+    "LatentAttention", "LayerNorm", "Linear", "Logits", "NormedRouter", "PerExample", "PositionEmbedding", "RMSNorm",
+    "Router", "TokenEmbedding",
 ]  # fmt: skip

@@ -28,8 +28,8 @@ class Dense(Layer):
 
     def __init__(self, bias: bool, std: float = INIT_STD, rngs: nnx.Rngs | None = None, **axes: int) -> None:
         self.kernel = declare(0.0, std, rngs, **axes)
-        output = list(axes)[-1]
-        self.bias = declare(0.0, 0.0, rngs, **{output: axes[output]}) if bias else None
+        *experts, _, output = axes.items()
+        self.bias = declare(0.0, 0.0, rngs, **dict([*experts, output])) if bias else None
 
     def add_adapter(self, rank: int, scale: float) -> None:
         kernel = self.kernel.get_metadata()["declared"]
@@ -43,13 +43,16 @@ class Dense(Layer):
 
     def __call__(self, x: Array, reduce: Callable[[Array], Array] | None = None) -> Array:
         """`reduce` sums the partial products of a kernel that is split by rows; the bias comes after it."""
-        y = self._product(x, self.kernel)
-        if self.lora_scale:
-            y += self._product(self._product(x, self.lora_a) * self.lora_scale, self.lora_b).astype(y.dtype)
-        y = reduce(y) if reduce else y
+        y = reduce(self._adapted_product(x)) if reduce else self._adapted_product(x)
         if self.bias is not None:
             y = add_bias(y, self.weight(self.bias))
         return checkpoint_name(y, PRODUCT)
+
+    def _adapted_product(self, x: Array) -> Array:
+        y = self._product(x, self.kernel)
+        if self.lora_scale:
+            y += self._product(self._product(x, self.lora_a) * self.lora_scale, self.lora_b).astype(y.dtype)
+        return y
 
     def _product(self, x: Array, parameter: nnx.Param) -> Array:
         matrix = self.weight(parameter).used_on(x)

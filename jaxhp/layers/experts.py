@@ -3,11 +3,13 @@
 import math
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxhp.base.config.layout import Layout
 from jaxhp.base.errors import InputError
@@ -18,17 +20,25 @@ from jaxhp.core.spmd.context import own_positions, sum_before
 from jaxhp.core.spmd.opaque import barrier
 from jaxhp.core.spmd.rounds import Term
 from jaxhp.core.spmd.tensor import require_divisible
-from jaxhp.core.weights import PRODUCT, Weight, Weights
-from jaxhp.layers.dense import INIT_STD, Dense, widest
+from jaxhp.core.weights import PRODUCT, Weight, Weights, dense
+from jaxhp.layers.dense import Dense, widest
 from jaxhp.layers.dispatch import DEVICE_ROOM, EXPERT_ROOM, Routed, device_room, dispatch
-from jaxhp.layers.mlp import MLP, Map, is_of_jax
+from jaxhp.layers.mlp import MLP, Activation, is_known
 from jaxhp.layers.queues import places
+from jaxhp.layers.routers import Router
 
 
-class Router(Dense):
-    """Half precision would round close scores into ties, and so change which experts are chosen."""
+class ExpertDense(Dense):
+    """A kernel and a bias for each expert, on `[expert, token, channel]`."""
 
-    fp32_params, takes_adapter = True, False
+    def __call__(self, x: Array, shares: Array | None = None) -> Array:  # type: ignore[override]
+        """`shares`, `[expert, token]`, is how much of the bias each row gets. By default it is all."""
+        y = self._adapted_product(x)
+        if self.bias is not None:  # as a product, whose gradient needs no collective inside the rounds
+            y += dense(
+                "et,eo->eto", jnp.ones_like(x[..., 0]) if shares is None else shares, self.weight(self.bias), y.dtype
+            )
+        return checkpoint_name(y, PRODUCT)
 
 
 class Experts(MLP):
@@ -38,10 +48,13 @@ class Experts(MLP):
     Padding is last in every queue, and has no part in the balance.
 
     Args:
-      width, hidden, activation, gated, std, out_std, rngs: those of each expert, as for `MLP`. They have no biases.
+      width, hidden, activation, gated, use_bias, std, out_std, rngs: those of each expert, as for `MLP`.
       experts: their number, which the `expert` axis must divide.
       per_token: how many of them each token is sent to.
       normalize_gates: scale a token's chosen experts' weights to sum to 1. By default, if it has several.
+      router: a `Router`, or one of its kinds. By default it is a softmax, with a bias if the experts have them.
+      shared: the hidden width of one more expert, which takes every token.
+      shared_gate: weigh that one by a sigmoid of the input.
       capacity_factor: an expert's room, over its even share of a sequence. Training drops the tokens that exceed it,
         and reports their share as `dropped_tokens`. 0 drops none.
       balance_weight: of the `balance_loss` that the layer reports, in what is minimized.
@@ -57,9 +70,13 @@ class Experts(MLP):
         *,
         experts: int,
         per_token: int = 2,
-        activation: Map = jax.nn.silu,
+        activation: Activation = jax.nn.silu,
         gated: bool = True,
+        use_bias: bool = False,
         normalize_gates: bool | None = None,
+        router: Router | None = None,
+        shared: int | None = None,
+        shared_gate: bool = False,
         capacity_factor: float = 0.0,
         balance_weight: float = 0.01,
         std: float | None = None,
@@ -69,24 +86,23 @@ class Experts(MLP):
         if not 0 < per_token <= experts:
             raise InputError(f"per_token is {per_token}, but must be from 1 to the number of experts, {experts}.")
         self.experts, self.per_token, self.balance_weight = experts, per_token, balance_weight
-        super().__init__(
-            width, hidden, activation=activation, gated=gated, use_bias=False, std=std, out_std=out_std, rngs=rngs
-        )
-        self.router = Router(False, INIT_STD, rngs, width=width, choice=experts)
+        like: Any = dict(activation=activation, gated=gated, use_bias=use_bias, std=std, out_std=out_std, rngs=rngs)
+        super().__init__(width, hidden, **like)
+        self.router = router or Router(width, experts, use_bias=use_bias, rngs=rngs)
+        self.shared = MLP(width, shared, **like) if shared else None
+        self.shared_gate = Router(width, 1, rngs=rngs) if shared and shared_gate else None
         # A lone gate would be 1, and teach the router nothing.
         self.normalize_gates = per_token > 1 if normalize_gates is None else normalize_gates
         self.capacity_per_token = capacity_factor * per_token / experts  # 0 is no limit
 
-    def __call__(self, x: Array, call: Call | None = None) -> Array:
-        """From `[example, position, width]` to the same, in a block of a `Model`."""
+    def __call__(self, x: Array, call: Call | None = None, routed_on: Array | None = None) -> Array:
+        """From `[example, position, width]` to the same, in a `Model`'s block. The router reads `routed_on` or `x`."""
         if call is None:
             raise InputError("Experts work in a block of a jaxhp.Model, and must be passed the call: `layer(x, call)`.")
         require_divisible("the number of experts", self.experts, "expert")
-        probabilities = call.residual.enter(jax.nn.softmax(self.router(x).astype(jnp.float32)))
-        x = call.residual.enter(x.astype(widest(self.up, self.gate)))
-        gates, chosen = lax.top_k(probabilities, self.per_token)  # [batch, position, choice]
-        if self.normalize_gates:
-            gates = gates / gates.sum(-1, keepdims=True)
+        scores = call.residual.enter(self.router.scores(x if routed_on is None else routed_on))
+        given, x = x, call.residual.enter(x.astype(widest(self.up, self.gate)))
+        gates, chosen = self.router.choose(scores, self.per_token, self.normalize_gates)  # [batch, position, choice]
         asks = jax.nn.one_hot(chosen, self.experts, dtype=jnp.int32)  # [batch, position, choice, expert]
         if self.capacity_per_token and call.training:
             chosen = jnp.where(self._is_dropped(asks, call), -1, chosen)
@@ -96,8 +112,10 @@ class Experts(MLP):
         call.peaks |= peaks
 
         load = c.psum(_mean(asks, call), "context") / c.size("context")  # [batch, expert]
-        call.report("balance_loss", self.experts * (load * _mean(probabilities, call)).sum(-1), self.balance_weight)
-        return call.residual.leave(y.reshape(x.shape))
+        wanted = _mean(self.router.shares(scores), call)
+        call.report("balance_loss", self.experts * (load * wanted).sum(-1), self.balance_weight)
+        y = call.residual.leave(y.reshape(x.shape))
+        return y + self._shared_answer(given, call).astype(y.dtype) if self.shared else y
 
     @staticmethod
     def rows(per_token: int) -> float:
@@ -112,10 +130,15 @@ class Experts(MLP):
     def has_loops(self, layout: Layout, length: int, training: bool) -> bool:
         exchanges = layout.mesh.expert > DEVICE_ROOM * self.per_token  # or else all tokens go everywhere at once
         # The gradient of a parameter that a user's activation reads is summed over `tensor` in each round.
-        return exchanges or (layout.mesh.tensor > 1 and not is_of_jax(self.activation))
+        return exchanges or (layout.mesh.tensor > 1 and not is_known(self.activation))
 
-    def _outer_axes(self) -> dict[str, int]:
-        return {"expert": self.experts}
+    def _dense(self, bias: bool, std: float, rngs: nnx.Rngs | None, **axes: int) -> Dense:
+        return ExpertDense(bias, std, rngs, expert=self.experts, **axes)
+
+    def _shared_answer(self, x: Array, call: Call) -> Array:
+        assert self.shared
+        y = self.shared(x, call)
+        return y * jax.nn.sigmoid(self.shared_gate(x)) if self.shared_gate else y
 
     def _is_dropped(self, asks: Array, call: Call) -> Array:
         """A sequence's tokens queue in order of position, so that no token's fate depends on a later one."""
@@ -136,7 +159,8 @@ class Experts(MLP):
                 watch = inner.watcher(self)
                 hidden = layer._hidden(rows, watch)  # narrower than the answer, so cheaper to gate
                 gated = (hidden.astype(jnp.float32) * gates[..., None]).astype(hidden.dtype)
-                return watch(layer.down(gated)), inner.peaks
+                shares = jnp.where(c.index("tensor") == 0, gates, 0)  # the devices' answers are summed
+                return watch(layer.down(gated, shares)), inner.peaks  # type: ignore[arg-type]
 
             return dispatch(transform, routed, self.experts)
 

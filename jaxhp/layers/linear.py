@@ -15,13 +15,24 @@ class Linear(Dense):
       in_features: the size of the input's last dimension.
       out_features: that of the output. The `tensor` axis need not divide it.
       use_bias: whether to add a bias.
-      rngs: draws the kernel, which is normal with a variance of `1 / in_features`.
+      std: the kernel's initial deviation. By default, 1 over the root of `in_features`.
+      rngs: draws the kernel. Without it, the layer has values only in a run.
     """
 
     writes_stream = True
 
-    def __init__(self, in_features: int, out_features: int, *, use_bias: bool = True, rngs: nnx.Rngs) -> None:
-        super().__init__(use_bias, in_features**-0.5, rngs, width=in_features, hidden=out_features)
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = True,
+        std: float | None = None,
+        rngs: nnx.Rngs | None = None,
+    ) -> None:
+        super().__init__(
+            use_bias, in_features**-0.5 if std is None else std, rngs, width=in_features, hidden=out_features
+        )
         self.out_features = out_features
 
     def __call__(self, x: Array, call: Call | None = None) -> Array:  # type: ignore[override]

@@ -26,16 +26,22 @@ class Logits(Layer):
 
     It has no parameters, so a precision rule on it sets the dtype in which training stores the logits. Their softmax is
     always float32.
+
+    Args:
+      cap: a soft limit, which makes them `cap * tanh(logits / cap)`.
     """
 
     chunks = staticmethod(loss_chunks)
+
+    def __init__(self, cap: float | None = None) -> None:
+        self.cap = cap
 
     def __call__(self, x: Array, table: TokenEmbedding, call: Call) -> TokenOutput:
         """What `read_out` returns: the product of the stream `x` with each row of the `table`."""
         if not isinstance(table, TokenEmbedding):
             raise InputError(f"Logits is given a {type(table).__name__}, but its table must be a TokenEmbedding.")
         dtype = jnp.dtype(self.dtype or FLOAT32) if call.training else FLOAT32
-        return _Product(x, table.table, table.vocab, call.residual, dtype)
+        return _Product(x, table.table, table.vocab, call.residual, dtype, self.cap)
 
 
 @dataclass(frozen=True)
@@ -47,13 +53,14 @@ class _Product:
     vocab: int  # rows past this are padding, and get no probability
     residual: Residual
     dtype: np.dtype
+    cap: float | None
 
     def whole(self) -> Array:
         x = self.residual.enter_vocab(self.hidden.astype(self.table.dtype))
         logits = dense("btd,vd->btv", x, self.table, FLOAT32)
         for axis in reversed(c.VOCAB):
             logits = c.gather(logits, axis, -1, to="invarying")
-        return logits[..., : self.vocab]
+        return _capped(logits[..., : self.vocab], self.cap)
 
     def cross_entropy(self, targets: Array, weights: Array, z_weight: float) -> Losses:
         table = self.table.whole()
@@ -67,7 +74,7 @@ class _Product:
             flat = jnp.pad(flat, [(0, padding)] + [(0, 0)] * (flat.ndim - 1))
             return flat.reshape(chunks, -1, *flat.shape[1:])
 
-        softmax = _Softmax(self.vocab, self.dtype if self.dtype == table.dtype else FLOAT32, z_weight)
+        softmax = _Softmax(self.vocab, self.dtype if self.dtype == table.dtype else FLOAT32, z_weight, self.cap)
         losses = _losses(softmax, table, chunked(x), chunked(targets), chunked(weights))
         return lax.stop_gradient(losses)._replace(total=losses.total)
 
@@ -76,13 +83,18 @@ class _Softmax(NamedTuple):
     vocab: int
     dtype: np.dtype  # of the stored logits
     z_weight: float
+    cap: float | None
+
+
+def _capped(logits: Array, cap: float | None) -> Array:
+    return (cap * jnp.tanh(logits.astype(FLOAT32) / cap)).astype(logits.dtype) if cap else logits
 
 
 def _chunk(softmax: _Softmax, table: Array, x: Array, targets: Array, loss_weights: Array) -> tuple[Losses, Array]:
     """A chunk's losses, and the gradient by this device's logits. Four numbers a token cross the mesh."""
-    vocab, dtype, z_weight = softmax
+    vocab, dtype, z_weight, cap = softmax
     # Without the barrier XLA may round the target's logit and not those in the sum, and the loss would be wrong.
-    stored = lax.optimization_barrier(product("td,vd->tv", x, table, dtype))  # [token, row]
+    stored = lax.optimization_barrier(_capped(product("td,vd->tv", x, table, dtype), cap))  # [token, row]
     rows = (first_row(table) + jnp.arange(len(table)))[None]
     logits = stored.astype(FLOAT32)
     if len(table) * c.size(c.VOCAB) > vocab:
@@ -103,6 +115,8 @@ def _chunk(softmax: _Softmax, table: Array, x: Array, targets: Array, loss_weigh
         z_loss = (z_weight * (top + log_total) ** 2 * jnp.abs(loss_weights)).sum()
         probabilities *= 1 + 2 * z_weight * (top + log_total) * jnp.sign(loss_weights)
     d_logits = (probabilities - (rows == targets[:, None]).astype(FLOAT32)) * loss_weights
+    if cap:
+        d_logits *= 1 - jnp.square(stored.astype(FLOAT32) / cap)
     right = jnp.where((chosen == 0) & (loss_weights != 0), 1 / ties, 0).sum()
     return Losses(((log_total - chosen) * loss_weights).sum() + z_loss, z_loss, right), d_logits.astype(x.dtype)
 

@@ -9,6 +9,7 @@ from flax import nnx
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxhp.base.errors import InputError
 from jaxhp.core.call import Call
 from jaxhp.core.parameters import Layer
 from jaxhp.core.spmd.tensor import require_divisible
@@ -16,6 +17,13 @@ from jaxhp.core.weights import Weight
 from jaxhp.layers.dense import Dense, residual_of, widest
 
 Map = Callable[[Array], Array]
+Activation = Map | tuple[Map, Map]  # a pair is for the gate, and for what it multiplies
+
+# gpt-oss's
+CLAMPED_SWIGLU: tuple[Map, Map] = (
+    lambda gate: jax.nn.silu(1.702 * jnp.minimum(gate, 7)) / 1.702,
+    lambda up: jnp.clip(up, -7, 7) + 1,
+)
 
 
 class MLP(Layer):
@@ -24,7 +32,8 @@ class MLP(Layer):
     Args:
       width: the size of the input's and the output's last dimension.
       hidden: the hidden width, which the `tensor` axis must divide.
-      activation: a function of one number. It is applied to each hidden value, in float32.
+      activation: a function of one number. It is applied to each hidden value, in float32. A gated MLP also takes
+        a pair, of which the second is applied to `up(x)`.
       gated: compute `down(activation(gate(x)) * up(x))` instead. With `jax.nn.silu` that is SwiGLU.
       use_bias: whether the products have biases.
       std, out_std: the initial deviation of `up` and `gate`, and of `down`. By default, 1 over the inputs' root.
@@ -39,18 +48,20 @@ class MLP(Layer):
         width: int,
         hidden: int,
         *,
-        activation: Map = jax.nn.gelu,
+        activation: Activation = jax.nn.gelu,
         gated: bool = False,
         use_bias: bool = True,
         std: float | None = None,
         out_std: float | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        inward = partial(Dense, use_bias, width**-0.5 if std is None else std, rngs, **self._outer_axes())
+        if isinstance(activation, tuple) and not gated:
+            raise InputError("the MLP's activation is for a gated one, but it has no gate. Choose another.")
+        inward = partial(self._dense, use_bias, width**-0.5 if std is None else std, rngs)
         self.up = inward(width=width, hidden=hidden)
         self.gate = inward(width=width, hidden=hidden) if gated else None
         out_std = hidden**-0.5 if out_std is None else out_std
-        self.down = Dense(use_bias, out_std, rngs, **self._outer_axes(), hidden=hidden, width=width)
+        self.down = self._dense(use_bias, out_std, rngs, hidden=hidden, width=width)
         self.hidden, self.activation, self.down.writes_stream = hidden, activation, True
 
     def __call__(self, x: Array, call: Call | None = None) -> Array:
@@ -60,30 +71,42 @@ class MLP(Layer):
         watch = (call or Call()).watcher(self)
         return watch(self.down(self._hidden(x, watch), residual.leave))
 
-    def _outer_axes(self) -> dict[str, int]:
-        return {}
+    def _dense(self, bias: bool, std: float, rngs: nnx.Rngs | None, **axes: int) -> Dense:
+        return Dense(bias, std, rngs, **axes)
 
     def _hidden(self, x: Array, watch: Map) -> Array:
         require_divisible("an MLP's hidden width", self.hidden)
         up, gate = watch(self.up(x)), watch(self.gate(x)) if self.gate else None
         # A user's function may use parameters, its own or the model's, whose gradients only plain autodiff finds.
-        is_lean = isinstance(self.up.kernel.get_value(), Weight) and is_of_jax(self.activation)
+        is_lean = isinstance(self.up.kernel.get_value(), Weight) and is_known(self.activation)
         activate = _activate if is_lean else _activation
         return watch(activate(self.activation, self.down.compute, up, gate))
 
 
-def is_of_jax(function: Map) -> bool:
-    return any(getattr(function, "func", function) is known for known in vars(jax.nn).values())
+def is_known(function: Activation) -> bool:
+    """Whether it is JAX's or ours, and so reads no parameter."""
+    return any(getattr(function, "func", function) is known for known in (*vars(jax.nn).values(), CLAMPED_SWIGLU))
 
 
-def _activation(function: Map, dtype: DTypeLike, up: Array, gate: Array | None) -> Array:
+def gate_with(function: Activation, x: Array, gate: Array) -> Array:
+    """`x * function(gate)` in the gate's dtype, for a function of JAX's. It keeps no float32 array but its inputs."""
+    return _activate(function, gate.dtype, x, gate)
+
+
+def _activation(function: Activation, dtype: DTypeLike, up: Array, gate: Array | None) -> Array:
     """In float32: GELU's cube overflows float16 at 41."""
     # Shown one number at a time, the function cannot notice which part of the hidden width this device holds.
-    function, wide = jnp.vectorize(function), up.astype(jnp.float32)
+    wide = up.astype(jnp.float32)
+    if isinstance(function, tuple):
+        function, of_up = function
+        wide = jnp.vectorize(of_up)(wide)
+    function = jnp.vectorize(function)
     return (function(wide) if gate is None else wide * function(gate.astype(jnp.float32))).astype(dtype)
 
 
-def _activation_backward(function: Map, dtype: DTypeLike, inputs: tuple[Array, Array | None], dy: Array) -> tuple:
+def _activation_backward(
+    function: Activation, dtype: DTypeLike, inputs: tuple[Array, Array | None], dy: Array
+) -> tuple:
     """Plain autodiff, from the half-precision inputs again. Without the barrier XLA would keep the float32 values."""
     _, pullback = jax.vjp(partial(_activation, function, dtype), *lax.optimization_barrier(inputs))
     return pullback(dy)

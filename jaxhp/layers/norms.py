@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jaxhp.core.parameters import Layer, declare
+from jaxhp.core.parameters import Layer, declare, fixed
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.weights import read
 
@@ -63,6 +63,45 @@ class HeadNorm(RMSNorm):
 
     def _factor(self) -> Array:
         return c.vary(super()._factor(), "tensor")  # so that its gradient is summed over the devices' heads
+
+
+class AllHeadsNorm(Layer):
+    """An RMSNorm over all the channels of `[batch, position, head, channel]`, whose heads are split over `tensor`."""
+
+    fp32_params = True
+
+    def __init__(self, channels: int, eps: float = 1e-5, offset: float = 0.0, *, rngs: nnx.Rngs | None = None) -> None:
+        self.scale = declare(1.0 - offset, 0.0, rngs, heads=channels)
+        self.channels, self.eps, self.offset = channels, eps, offset
+
+    def __call__(self, x: Array) -> Array:
+        x = x.astype(jnp.float32)
+        squares = c.psum(jnp.square(x).sum((2, 3), keepdims=True), "tensor")
+        scale = (read(self.weight(self.scale)) + self.offset).reshape(1, 1, *x.shape[2:])
+        return x * lax.rsqrt(squares / self.channels + self.eps) * scale
+
+
+class Gain(Layer):
+    """Multiplies by one stored number, which starts at 1 and does not train.
+
+    Args:
+      rngs: without it, the layer has a value only in a run.
+    """
+
+    fp32_params = True
+
+    def __init__(self, *, rngs: nnx.Rngs | None = None) -> None:
+        self.value = fixed(declare(1.0, 0.0, rngs, one=1))
+
+    def __call__(self, x: Array) -> Array:
+        """In the dtype of `x`."""
+        return (x.astype(jnp.float32) * lax.stop_gradient(read(self.weight(self.value)))[0]).astype(x.dtype)
+
+
+def normalized(x: Array, eps: float) -> Array:
+    """An RMSNorm with no scale."""
+    rows = x.reshape(len(x), -1, x.shape[-1])
+    return _normalize(False, eps, rows, jnp.ones_like(rows, jnp.float32, (1, 1, x.shape[-1]))).reshape(x.shape)
 
 
 Saved = tuple[Array, Array, Array | float, Array]  # the input, the scale, and each token's mean and 1 / deviation

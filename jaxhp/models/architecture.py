@@ -1,20 +1,18 @@
 """The shape of the model, with every blank filled."""
 
+import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
-from jaxhp.base.arithmetic import divisors, one_of, round_up
-from jaxhp.base.config.families import FAMILIES, FamilyName, Traits
-from jaxhp.base.config.settings import ModelSettings
+from jaxhp.base.arithmetic import round_up
+from jaxhp.base.config.families import FAMILIES, FamilyName
+from jaxhp.base.config.families.record import Traits, yarn_growth
+from jaxhp.base.config.model_settings import ModelSettings
 from jaxhp.base.errors import InputError
-from jaxhp.core.outline import Rope, RopeScaling, vocabulary
-
-
-class LayerAttention(NamedTuple):
-    """What may differ from one layer's attention to the next."""
-
-    window: int | None
-    rope: Rope | None
+from jaxhp.core.outline import RopeScaling, vocabulary
+from jaxhp.models.checks import check
+from jaxhp.models.shapes import BlockShape, block_flops, block_shapes
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Architecture:
     heads: int
     kv_heads: int
     head_width: int
-    score_width: int
+    score_width: float
     qk_norm: bool
     sliding_window: int | None
     window_pattern: str
@@ -51,32 +49,46 @@ class Architecture:
     capacity_factor: float
     z_loss: float
     balance_weight: float
+    rope_share: float
+    delta_pattern: str
+    delta_heads: int
+    delta_key_heads: int
+    delta_key_width: int
+    delta_taps: int
+    value_width: int
+    latent_width: int  # 0 without latent attention
+    latent_query_width: int
+    rope_width: int
+    full_head_width: int
+    full_kv_heads: int
+    keys_as_values: bool
+    shared_kv_layers: int
+    double_mlp: bool
+    layer_input_width: int
+    expert_width: int
+    shared_width: int  # 0 without a shared expert
+    dense_layers: int
+    expert_groups: int
+    groups_per_token: int
+    gate_scale: float
+    embedding_scale: float
+    residual_scale: float
+    logit_divisor: float
+    logit_cap: float | None
     separate_documents: bool = False
 
     @property
     def traits(self) -> Traits:
         return FAMILIES[self.family].traits
 
-    def attention_of(self, layer: int) -> LayerAttention:
-        window = self.sliding_window if self.window_pattern[layer % len(self.window_pattern)] == "S" else None
-        if not self.traits.rotary or self.rope_pattern[layer % len(self.rope_pattern)] == "N":
-            return LayerAttention(window, None)
-        if window and self.window_rope_theta:
-            return LayerAttention(window, Rope(self.window_rope_theta, None))
-        return LayerAttention(window, Rope(self.rope_theta, self.rope_scaling))
-
-    @property
-    def windows(self) -> list[int]:
-        """The most keys that a query of each layer attends to in training."""
-        return [min(self.attention_of(layer).window or self.context, self.context) for layer in range(self.layers)]
+    @cached_property
+    def blocks(self) -> tuple[BlockShape, ...]:
+        return block_shapes(self)
 
     def layer_flops(self) -> tuple[int, int]:
         """Of one token's forward pass through an average block: its dense products, and its causal attention."""
-        mlp = (3 if self.traits.gated else 2) * self.mlp_width * (self.experts_per_token if self.experts else 1)
-        columns = 2 * (self.heads + self.kv_heads) * self.head_width + mlp + self.experts
-        # The tokens before a window has filled attend to half of it, on average.
-        twice_the_keys = sum(2 * window - window**2 // self.context for window in self.windows) // self.layers
-        return 2 * self.width * columns, 2 * self.heads * self.head_width * twice_the_keys
+        dense, attention = zip(*(block_flops(self, block) for block in self.blocks), strict=True)
+        return sum(dense) // self.layers, sum(attention) // self.layers
 
     def token_flops(self, frozen: bool = False) -> int:
         """What training on one token needs, forward and backward, with nothing computed twice.
@@ -92,71 +104,56 @@ def resolve_architecture(
     model: ModelSettings, tokenizer_vocab: int | None, separate_documents: bool = False
 ) -> Architecture:
     vocab = vocabulary(model, tokenizer_vocab)
-    scaling = RopeScaling(**model.rope_scaling.model_dump()) if model.rope_scaling.kind else None
+    if model.rope_scaling.kind == "yarn" and "original_context" not in model.rope_scaling.model_fields_set:
+        raise InputError(
+            "YaRN needs the context that the model had before. Give --model.rope-scaling.original-context."
+        )
     filled: dict[str, Any] = model.model_dump() | blanks(model) | model.model_dump(exclude_none=True)
-    filled |= {"vocab": vocab, "rope_scaling": scaling}
+    scaling = {key: filled.pop(f"rope_scaling.{key}") for key in ("attention_factor", "query_growth")}
+    scaling |= filled["rope_scaling"]
+    filled |= {"vocab": vocab, "rope_scaling": RopeScaling(**scaling) if model.rope_scaling.kind else None}
     arch = Architecture(**filled, separate_documents=separate_documents)
-    _check_heads(arch, has_own_head_width=bool(model.head_width))
-    _check(arch)
+    check(arch, has_own_head_width=bool(model.head_width))
     return arch
 
 
 def blanks(model: ModelSettings) -> dict[str, Any]:
     """The value of each setting that follows from the others when it is left unset."""
-    family, head_width = FAMILIES[model.family], model.width // model.heads
+    family, scaling = FAMILIES[model.family], model.rope_scaling
+    head_width, is_latent = model.head_width or model.width // model.heads, "latent_width" in family.settings
+    # A gated MLP has three matrices instead of two; 8/3 keeps the parameter count.
+    mlp_width = round_up(8 * model.width, 3 * 64) // 3 if family.traits.gated else 4 * model.width
+    expert_width = model.expert_width or model.mlp_width or mlp_width
     return {
         "kv_heads": model.heads,
-        "head_width": head_width,
-        "score_width": model.head_width or head_width,
+        "head_width": model.width // model.heads,
+        "score_width": head_width,
         "qk_norm": False,
         "window_pattern": "S",
         "activation": "silu",
-        # A gated MLP has three matrices instead of two; 8/3 keeps the parameter count.
-        "mlp_width": round_up(8 * model.width, 3 * 64) // 3 if family.traits.gated else 4 * model.width,
+        "mlp_width": mlp_width,
         "max_context": model.context,
         "attention_dropout": model.dropout,
         "rope_pattern": "R",
+        "rope_scaling.attention_factor": yarn_growth(scaling.factor) if scaling.kind == "yarn" else 1.0,
+        "rope_scaling.query_growth": 0.0,
         "normalize_gates": model.experts_per_token > 1,  # a lone gate would be 1, and teach the router nothing
+        "delta_pattern": "A",
+        "delta_heads": model.heads,
+        "delta_key_heads": model.delta_heads or model.heads,
+        "delta_key_width": head_width,
+        "delta_taps": 4,
+        "value_width": head_width,
+        "latent_width": math.ceil(model.width / 4) if is_latent else 0,
+        "rope_width": round_up(head_width, 4) // 2 if is_latent else 0,
+        "full_head_width": head_width,
+        "full_kv_heads": model.kv_heads or model.heads,
+        "expert_width": expert_width,
+        "shared_width": expert_width if "shared_width" in family.settings else 0,
+        "expert_groups": 1,
+        "groups_per_token": model.expert_groups or 1,
+        **dict.fromkeys(("keys_as_values", "double_mlp"), False),
+        **dict.fromkeys(("latent_query_width", "shared_kv_layers", "layer_input_width", "dense_layers"), 0),
+        **dict.fromkeys(("rope_share", "gate_scale", "embedding_scale", "residual_scale", "logit_divisor"), 1.0),
         **family.blanks,
     }
-
-
-def _require_multiple(key: str, value: int, of: str, divisor: int, fix: str) -> None:
-    if value % divisor:
-        raise InputError(f"{key} is {value}, but must be a multiple of {of} ({divisor}). {fix}.")
-
-
-def _check_heads(arch: Architecture, has_own_head_width: bool) -> None:
-    pair = 2 if arch.traits.rotary else 1  # rotary positions turn pairs of channels
-    if has_own_head_width:
-        if arch.head_width % pair:
-            raise InputError(f"model.head_width is {arch.head_width}, but rotary positions need an even number.")
-    else:
-        of, channels = "2 x model.heads" if arch.traits.rotary else "model.heads", pair * arch.heads
-        _require_multiple("model.width", arch.width, of, channels, f"Use {round_up(arch.width, channels)}")
-    fix = f"Make model.kv_heads {one_of(divisors(arch.heads))}"
-    _require_multiple("model.heads", arch.heads, "model.kv_heads", arch.kv_heads, fix)
-
-
-def _check(arch: Architecture) -> None:
-    scaling = arch.rope_scaling
-    if scaling and scaling.low_freq_factor >= scaling.high_freq_factor:
-        raise InputError(
-            f"model.rope_scaling.low_freq_factor is {scaling.low_freq_factor:g}, but must be below its "
-            f"high_freq_factor ({scaling.high_freq_factor:g})."
-        )
-    if arch.window_rope_theta and not arch.traits.rotary:
-        raise InputError(f"model.window_rope_theta is set, but {arch.family} has no rotary positions. Leave it out.")
-    if "experts" in FAMILIES[arch.family].keys and not arch.experts:
-        raise InputError(f"model.family is {arch.family}, whose blocks have experts. Set --model.experts.")
-    if arch.context > arch.max_context:
-        longer = ", or in a new run raise --model.max-context" if arch.traits.rotary else ""
-        raise InputError(
-            f"model.context is {arch.context}, but the model takes {arch.max_context} tokens at most "
-            f"(model.max_context). Use {arch.max_context} or less{longer}."
-        )
-    if arch.experts and arch.experts_per_token > arch.experts:
-        raise InputError(
-            f"model.experts_per_token is {arch.experts_per_token}, but there are only {arch.experts} experts. "
-            f"Use {arch.experts} or less."
-        )

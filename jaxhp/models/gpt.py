@@ -1,31 +1,19 @@
 """The GPT (Radford et al., 2019), with the traits of its family (`config.families`). It is a `Model` like any other."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from jaxhp.base.config.flat import Flat, build
-from jaxhp.base.errors import InputError
 from jaxhp.core.protocols import Call, Model, TokenOutput
-from jaxhp.layers import (
-    MLP,
-    Attention,
-    Experts,
-    LayerNorm,
-    Logits,
-    PerExample,
-    PositionEmbedding,
-    RMSNorm,
-    TokenEmbedding,
-)
+from jaxhp.layers import Linear, Logits, PerExample, PositionEmbedding, RMSNorm, TokenEmbedding
 from jaxhp.models.architecture import Architecture, resolve_architecture
-
-STD = 0.02  # of the initial matrices
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu": partial(jax.nn.gelu, approximate=False), "gelu_tanh": jax.nn.gelu}
+from jaxhp.models.block import INPUTS, RESIDUAL, Block, Stream, shared_by
+from jaxhp.models.parts import STD, norm
 
 
 class GPT(Model):
@@ -47,47 +35,47 @@ class GPT(Model):
     ) -> None:
         self.tokens = TokenEmbedding(arch.vocab, arch.width, padding_token=arch.padding_token, std=STD)
         self.positions = None if arch.traits.rotary else PositionEmbedding(arch.max_context, arch.width, std=STD)
-        mlps = (PerExample(mlp(arch.width, rngs)) if mlp else _mlp(arch) for _ in range(arch.layers))
-        self.blocks = nnx.List([Block(arch, _attention(arch, n, attend), one) for n, one in enumerate(mlps)])  # type: ignore[assignment]
-        self.final_norm = _norm(arch)
+        self.layer_inputs = LayerInputs(arch) if arch.layer_input_width else None
+        blocks = [Block(arch, one, attend, PerExample(mlp(arch.width, rngs)) if mlp else None) for one in arch.blocks]
+        self.blocks = nnx.List(blocks)  # type: ignore[assignment, arg-type]
+        self.final_norm = norm(arch)
         self.head = None if arch.tie_embeddings else TokenEmbedding(arch.vocab, arch.width, std=STD)
-        self.output = Logits()
-        self.embedding_scale = arch.width**0.5 if arch.traits.scaled_embedding else None
-        self.dropout = arch.dropout
+        self.output = Logits(arch.logit_cap)
+        self.embedding_scale = arch.width**0.5 if arch.traits.scaled_embedding else arch.embedding_scale
+        self.logit_divisor, self.dropout = arch.logit_divisor, arch.dropout
+        keeping = (one for one in arch.blocks if one.sharing == "keeps")
+        self.shared = tuple((shared_by(one), one.kv_heads, 2 * one.head_width) for one in keeping)
 
-    def embed(self, tokens: Array, call: Call) -> Array:
+    def embed(self, tokens: Array, call: Call) -> Stream:
         x = self.tokens(tokens, call)
-        if self.embedding_scale:
+        if self.embedding_scale != 1:
             x = x * self.embedding_scale
         if self.positions:
             x = x + self.positions(call)
-        return call.dropout(x, self.dropout)
+        stream = {name: jnp.zeros_like(x, shape=(*x.shape[:2], *sizes)) for name, *sizes in self.shared}
+        if self.layer_inputs:
+            stream[INPUTS] = self.layer_inputs(tokens, x, call)
+        return stream | {RESIDUAL: call.dropout(x, self.dropout)}
 
-    def read_out(self, x: Array, call: Call) -> TokenOutput:
-        return self.output(self.final_norm(x), self.head or self.tokens, call)
+    def read_out(self, stream: Stream, call: Call) -> TokenOutput:
+        x = self.final_norm(stream[RESIDUAL])
+        return self.output(x if self.logit_divisor == 1 else x / self.logit_divisor, self.head or self.tokens, call)
 
 
-class Block(nnx.Module):
-    splits_positions = True
+class LayerInputs(nnx.Module):
+    """Gemma 4's embedding of a token for each block: rows of a second table, and a projection of the first."""
 
-    def __init__(self, arch: Architecture, attention: Attention, mlp: MLP | PerExample) -> None:
-        self.attn_norm, self.attn = _norm(arch), attention
-        self.attn_post_norm = _norm(arch) if arch.traits.post_norms else None
-        self.mlp_norm, self.mlp = _norm(arch), mlp
-        self.mlp_post_norm = _norm(arch) if arch.traits.post_norms else None
-        self.dropout = arch.dropout
+    def __init__(self, arch: Architecture) -> None:
+        self.width, every = arch.layer_input_width, arch.layers * arch.layer_input_width
+        self.tokens = TokenEmbedding(arch.vocab, every, padding_token=arch.padding_token, std=STD)
+        self.projection = Linear(arch.width, every, use_bias=False, std=STD)
+        self.norm = RMSNorm(self.width, arch.norm_eps)
 
-    def __call__(self, x: Array, call: Call) -> Array:
-        x = self._add(x, self.attn(self.attn_norm(x), call), self.attn_post_norm, call)
-        return self._add(x, self.mlp(self.mlp_norm(x), call), self.mlp_post_norm, call)
-
-    def _add(self, x: Array, branch: Array, post_norm: LayerNorm | RMSNorm | None, call: Call) -> Array:
-        if branch.shape != x.shape:
-            raise InputError(f"your mlp returns the shape {branch.shape[1:]}, but must return that of its input.")
-        if post_norm:
-            branch = post_norm(branch).astype(x.dtype)
-        # Without the barrier cuBLAS adds the branch in place, to a copy of `x`, which the backward pass still needs.
-        return x + call.dropout(lax.optimization_barrier(branch).astype(x.dtype), self.dropout)
+    def __call__(self, tokens: Array, x: Array, call: Call) -> Array:
+        """`[example, position, layer, channel]`."""
+        shape = *x.shape[:2], -1, self.width
+        projected = self.projection(x, call).astype(jnp.float32).reshape(shape) * x.shape[-1] ** -0.5
+        return (self.norm(projected) + self.tokens(tokens, call).reshape(shape) * self.width**0.5) * 2**-0.5
 
 
 def types_of(arch: Architecture) -> dict[str, jax.ShapeDtypeStruct]:
@@ -98,52 +86,3 @@ def types_of(arch: Architecture) -> dict[str, jax.ShapeDtypeStruct]:
 
 def types_for(settings: Flat) -> dict[str, jax.ShapeDtypeStruct]:
     return types_of(resolve_architecture(build(settings).model, None))
-
-
-def _attention(arch: Architecture, layer: int, attend: Callable[..., Array] | None) -> Attention:
-    window, rope = arch.attention_of(layer)
-    return Attention(
-        arch.width,
-        arch.heads,
-        causal=attend is None,
-        kv_heads=arch.kv_heads,
-        head_width=arch.head_width,
-        rope=rope,
-        window=window,
-        qk_norm=arch.qk_norm and (arch.norm_eps, arch.traits.norm_offset),
-        score_width=arch.score_width,
-        dropout_rate=0.0 if attend else arch.attention_dropout,
-        attend=attend,
-        use_bias=arch.traits.qkv_bias,
-        out_bias=arch.traits.other_biases,
-        **_deviations(arch),
-    )
-
-
-def _mlp(arch: Architecture) -> MLP:
-    shared: dict[str, Any] = {"activation": ACTIVATIONS[arch.activation], "gated": arch.traits.gated} | _deviations(
-        arch
-    )
-    if not arch.experts:
-        return MLP(arch.width, arch.mlp_width, use_bias=arch.traits.other_biases, **shared)
-    return Experts(
-        arch.width,
-        arch.mlp_width,
-        experts=arch.experts,
-        per_token=arch.experts_per_token,
-        normalize_gates=arch.normalize_gates,
-        capacity_factor=arch.capacity_factor,
-        balance_weight=arch.balance_weight,
-        **shared,
-    )
-
-
-def _deviations(arch: Architecture) -> dict[str, Any]:
-    """What writes to the stream starts smaller, so that the stream's variance does not grow with depth."""
-    return {"std": STD, "out_std": STD / (2 * arch.layers) ** 0.5}
-
-
-def _norm(arch: Architecture) -> LayerNorm | RMSNorm:
-    if arch.traits.layer_norm:
-        return LayerNorm(arch.width, arch.norm_eps)
-    return RMSNorm(arch.width, arch.norm_eps, arch.traits.norm_offset)

@@ -1,12 +1,14 @@
 """What the GPT declares before it is built."""
 
 import math
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from jaxhp.base.arithmetic import divisors, one_of
-from jaxhp.base.config.families import FAMILIES, LLAMA
+from jaxhp.base.config.families import FAMILIES
+from jaxhp.base.config.families.llama import LLAMA
 from jaxhp.base.config.flat import Flat
 from jaxhp.base.config.layout import Layout, MeshShape
 from jaxhp.base.config.settings import ParallelSettings
@@ -48,9 +50,10 @@ class GPTOutline(Outline):
                 f"the mesh's expert axis is {mesh.expert}, but the model has no experts. "
                 "Drop that axis, or for a new model set --model.experts."
             )
+        heads, widths = ["heads", "kv_heads", "full_kv_heads", "delta_key_heads"], ["expert_width", "shared_width"]
         split_by = {
-            "tensor": ["heads", "kv_heads", "mlp_width", *(["context"] if parallel.sequence else [])],
-            "fsdp": ["width"],
+            "tensor": [*heads, "mlp_width", *widths, *(["context"] if parallel.sequence else [])],
+            "fsdp": ["width", "latent_width", "latent_query_width", "layer_input_width"],
             "expert": ["experts"],
         }
         for axis, keys in split_by.items():
@@ -82,8 +85,9 @@ class GPTOutline(Outline):
 
     def other_names(self, layer: str) -> Iterable[str]:
         """Those on Hugging Face."""
-        for family in FAMILIES[self.arch.family], LLAMA:
-            path = family.modules.get(layer, layer)
+        own, as_mlp = FAMILIES[self.arch.family], re.sub("^experts", "mlp", layer)
+        singly = (own.experts.singly or {}).get(layer.removeprefix("mlp."), layer)
+        for path in own.modules.get(layer, singly), LLAMA.modules.get(as_mlp, layer):
             yield from (path, path.rpartition(".")[2])
 
     def describe(self) -> str:
@@ -102,27 +106,35 @@ def _smallest(arch: Architecture, layout: Layout) -> Architecture:
     unroll = layout.unroll
     depth = 2 if arch.layers <= unroll * chunks else unroll + 1  # a scanned chunk stays scanned
     context, head_width = math.lcm(16, mesh.tensor * mesh.context), width // (kv_heads * group)
-    return replace(
-        arch,
-        layers=min(arch.layers, chunks * depth + arch.layers % chunks),
-        width=width,
-        heads=kv_heads * group,
-        kv_heads=kv_heads,
-        head_width=head_width,
-        score_width=head_width if arch.score_width == arch.head_width else 2 * head_width,
-        sliding_window=arch.sliding_window and min(arch.sliding_window, context // 2),
-        mlp_width=2 * width,
-        context=context,
-        max_context=context,
-        vocab=min(arch.vocab, 257),
-    )
+    # Each kind of block comes once in a pattern, and once more where keys and values are reused.
+    patterns = {key: "".join(dict.fromkeys(getattr(arch, key))) for key in ("window_pattern", "delta_pattern")}
+    kinds = len(patterns["window_pattern"])
+    layers = min(arch.layers, max(chunks * depth + arch.layers % chunks, 2 * kinds * bool(arch.shared_kv_layers)))
+    sizes: dict[str, Any] = {
+        **dict.fromkeys(("head_width", "delta_key_width", "value_width"), head_width),
+        **dict.fromkeys(("mlp_width", "expert_width", "shared_width"), 2 * width),
+        **dict.fromkeys(("latent_width", "latent_query_width", "layer_input_width"), width),
+        **dict.fromkeys(("heads", "delta_heads", "delta_key_heads"), kv_heads * group),
+        **dict.fromkeys(("kv_heads", "full_kv_heads"), kv_heads * group if arch.latent_width else kv_heads),
+        "full_head_width": head_width if arch.full_head_width == arch.head_width else 2 * head_width,
+        "score_width": head_width if arch.score_width == arch.head_width else 2 * head_width,
+        "rope_width": 2,
+        "rope_share": max(arch.rope_share, 0.5),
+        "sliding_window": min(arch.sliding_window or 0, context // 2),
+        "dense_layers": 1,
+        "shared_kv_layers": min(arch.shared_kv_layers, layers - kinds),
+        "vocab": min(arch.vocab, 257),
+    }
+    had = {key: size for key, size in sizes.items() if getattr(arch, key)}
+    return replace(arch, layers=layers, width=width, context=context, max_context=context, **patterns, **had)  # type: ignore[arg-type]
 
 
 def _check_context_axis(mesh: MeshShape, parallel: ParallelSettings, arch: Architecture) -> None:
     """It splits what `tensor` leaves to a device: the heads within attention, and the positions everywhere else."""
-    heads, positions = arch.heads // mesh.tensor, arch.context // (mesh.tensor if parallel.sequence else 1)
+    every = math.gcd(arch.heads, arch.delta_key_heads)
+    heads, positions = every // mesh.tensor, arch.context // (mesh.tensor if parallel.sequence else 1)
     if heads % mesh.context or positions % mesh.context:
-        left = f"of the model's {arch.heads} heads each tensor device has {heads}, and it " if mesh.tensor > 1 else ""
+        left = f"of the model's {every} heads each tensor device has {heads}, and it " if mesh.tensor > 1 else ""
         raise InputError(
             f"the mesh's context axis is {mesh.context}, but {left}must divide both the {heads} heads and the "
             f"{positions} positions. Make that axis {one_of(divisors(math.gcd(heads, positions)))}."

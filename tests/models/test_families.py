@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import product
 from pathlib import Path
 
 import jax
@@ -11,13 +12,15 @@ from safetensors.numpy import load_file, save_file
 
 import jaxhp
 from jaxhp.base.errors import InputError
-from jaxhp.models.hf.config import config_for, settings_from
+from jaxhp.models.hf.config import settings_from
+from jaxhp.models.hf.written_config import config_for
 from tests import tiny
-from tests.imported import program_of, weights_of
+from tests.imported import program_of, trained, weights_of
 
 FOLDER = Path(__file__).parent / "families"
-FAMILIES = ["llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "smollm3"]
+FAMILIES = sorted(path.parent.name for path in FOLDER.glob("*/outputs.npz"))
 SLOW = pytest.mark.slow
+QUICK = ("llama", "1x1x1"), ("qwen3_moe", "1x1x1"), ("gemma3_text", "2x2x2"), ("qwen3_5_text", "1x1x1")
 
 
 def logits_of(folder, tokens):
@@ -31,28 +34,34 @@ def test_the_logits_are_transformers(family):
     np.testing.assert_allclose(logits_of(FOLDER / family / "model", expected["tokens"]), expected["logits"], atol=2e-5)
 
 
+SEQUENCE, SELECTIVE = {"parallel.sequence": True}, {"parallel.recompute": "selective"}
+OTHER_AXES = [
+    ("qwen3_moe", "fsdp=2,expert=2,tensor=2", SEQUENCE),
+    ("mixtral", "data=2,expert=2,pipe=2,tensor=2", SELECTIVE),
+    ("olmo3", "fsdp=2,context=2,tensor=2", SEQUENCE),
+    ("gpt_oss", "fsdp=2,expert=2,context=2,tensor=2", SEQUENCE | SELECTIVE),
+    ("qwen3_5_moe_text", "fsdp=2,expert=2,context=2,tensor=2", SEQUENCE),
+    ("gemma4_text", "fsdp=2,pipe=2,context=2,tensor=2", SEQUENCE | {"parallel.recompute": "full"}),
+    ("gemma4_experts", "fsdp=2,expert=2,tensor=2", SEQUENCE),
+    ("deepseek_v3", "fsdp=2,expert=2,context=2,tensor=2", SEQUENCE),
+]
+
+
 @pytest.mark.parametrize(
     ("family", "mesh", "settings"),
     [
-        ("llama", "1x1x1", {}),
-        ("qwen3_moe", "1x1x1", {}),
-        ("gemma3_text", "2x2x2", {}),
-        *(
-            pytest.param(family, "2x2x2", {}, marks=SLOW)
-            for family in ("llama", "mistral", "qwen2", "qwen3", "smollm3")
-        ),
-        pytest.param("qwen3_moe", "fsdp=2,expert=2,tensor=2", {"parallel.sequence": True}, marks=SLOW),
-        pytest.param("mixtral", "data=2,expert=2,pipe=2,tensor=2", {"parallel.recompute": "selective"}, marks=SLOW),
+        pytest.param(family, mesh, settings, marks=[] if (family, mesh) in QUICK else SLOW)
+        for family, mesh, settings in [*product(FAMILIES, ("1x1x1", "2x2x2"), [{}]), *OTHER_AXES]
     ],
 )
-def test_the_gradients_are_transformers(family, mesh, settings):
+def test_packed_documents_have_the_loss_and_gradients_that_transformers_gives_each_alone(family, mesh, settings):
     """The logits show that the importer puts each tensor in its place, so it may read the gradients too."""
     folder, expected = FOLDER / family, np.load(FOLDER / family / "outputs.npz")
-    program = program_of(folder / "model", mesh, {"batch.size": 4} | settings)
-    batch = expected["tokens"], np.ones((4, 12), np.float32)
+    program = program_of(folder / "model", mesh, {"batch.size": 4, "data.separate_documents": True} | settings)
+    batch = expected["tokens"], np.ones((4, 12), np.float32), expected["positions"]
     loss, gradients = tiny.loss_and_gradients(program, weights_of(folder / "model"), batch)
     np.testing.assert_allclose(loss, expected["loss"], rtol=1e-5)
-    tiny.assert_same_gradients(gradients, weights_of(folder / "gradients"))
+    tiny.assert_same_gradients(gradients, trained(weights_of(folder / "gradients")))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -72,7 +81,7 @@ def rewritten(family, tmp_path, tensors=lambda tensors: tensors, config=lambda c
     return folder
 
 
-def test_gemma_with_a_vision_tower_and_the_keys_of_transformers_4_is_its_language_model(tmp_path, capsys):
+def test_gemma_with_a_vision_tower_and_the_keys_of_transformers_4_is_its_language_model(tmp_path):
     def with_images(config):
         older = {"rope_theta": 50.0, "rope_local_base_freq": 7.0, "sliding_window_pattern": 2}
         older["rope_scaling"] = {"rope_type": "linear", "factor": 2.0}
@@ -83,7 +92,6 @@ def test_gemma_with_a_vision_tower_and_the_keys_of_transformers_4_is_its_languag
         return {f"language_model.{key}": a for key, a in tensors.items()} | {"vision_tower.x": np.ones(2, "f4")}
 
     model, original = jaxhp.load(rewritten("gemma3_text", tmp_path, nested, with_images)), FOLDER / "gemma3_text/model"
-    assert "Only its language model" in capsys.readouterr().err
     assert model.architecture == jaxhp.load(original).architecture
     np.testing.assert_equal(weights_of(tmp_path / "model"), weights_of(original))
 
@@ -92,7 +100,7 @@ def test_gemma_with_a_vision_tower_and_the_keys_of_transformers_4_is_its_languag
     "feature",
     [
         {"model_type": "olmo2"},
-        {"rope_scaling": {"rope_type": "yarn", "factor": 4}},
+        {"rope_scaling": {"rope_type": "longrope", "factor": 4}},
         {"rope_parameters": {"full_attention": {"rope_theta": 5.0}}},
         {"attention_bias": True},
         {"hidden_act": "relu"},

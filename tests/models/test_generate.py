@@ -31,6 +31,7 @@ from jaxhp.run.setup.program import abstract_program
 from jaxhp.tools.plan.gpu import _absent_devices
 from tests import chats, own, tiny
 from tests.imported import program_of, weights_of
+from tests.models.test_families import FAMILIES
 
 pytestmark = pytest.mark.every_jax
 
@@ -149,9 +150,7 @@ def test_a_seeded_sample_is_the_same_at_any_batch_on_any_mesh(mesh, rows, settin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "family", ["gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma3_text", "smollm3"]
-)
+@pytest.mark.parametrize("family", ["gpt2", *FAMILIES])
 def test_greedy_replies_are_transformers(family, tmp_path):
     """The windows are of 4 or 5 tokens."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")

@@ -14,7 +14,8 @@ from jaxhp.base.errors import InputError
 from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from jaxhp.models.gpt import types_of
 from jaxhp.models.hf import weights as hf_weights
-from jaxhp.models.hf.config import config_for
+from jaxhp.models.hf.places import places_of
+from jaxhp.models.hf.written_config import config_for
 from jaxhp.run.load.model_source import find_model
 from jaxhp.run.load.starting import load_weights
 from tests import tiny
@@ -28,7 +29,8 @@ FAMILIES = {
 def write(folder, family):
     program = tiny.program(**FAMILIES[family])
     arch, weights = program.recipe.model.arch, tiny.random_weights(program)
-    hf_weights.write_weights(folder, families.FAMILIES[family], types_of(arch), lambda _: weights)
+    places = places_of(hf_weights.shapes_of(types_of(arch)), families.FAMILIES[family])
+    hf_weights.write_weights(folder, places, types_of(arch), lambda _: weights, {})
     (folder / "config.json").write_text(json.dumps(config_for(arch)[1]))
     return weights
 

@@ -127,7 +127,7 @@ def test_packed_conversations_give_the_loss_and_gradients_of_each_alone(transfor
         transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 160, "pad_token_id": tokenizer.pad_token_id}
-    model = make.random_model("qwen3" if template == "rewriting" else "llama", **sizes)
+    model = make.random_model("qwen3_5_text" if template == "rewriting" else "llama", **sizes)
     model.save_pretrained(folder)
 
     losses = []

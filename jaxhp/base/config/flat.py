@@ -5,9 +5,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from jaxhp.base.config.fields import Section
 from jaxhp.base.config.keys import fields_of, group_of, nest, unknown_setting
 from jaxhp.base.config.rules import Binding, Declaration, Rules
-from jaxhp.base.config.settings import Config, Section
+from jaxhp.base.config.settings import Config
 from jaxhp.base.errors import InputError
 from jaxhp.base.urls import redacted
 

@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 
 from jaxhp.base.arithmetic import divisors, one_of, round_up
-from jaxhp.base.config.settings import MAX_BATCH, MAX_DEVICES, BatchSettings, ParallelSettings
+from jaxhp.base.config.fields import MAX_BATCH, MAX_DEVICES
+from jaxhp.base.config.settings import BatchSettings, ParallelSettings
 from jaxhp.base.errors import InputError
 
 AXES = ("data", "fsdp", "expert", "pipe", "context", "tensor")

@@ -40,6 +40,10 @@ IS_GPT2 = Condition("model.family", lambda family: family == "gpt2", "model.fami
 NO_WINDOW = Condition("model.sliding_window", lambda size: size is None, "model.sliding_window is not set")
 UNSCALED_ROPE = Condition("model.rope_scaling.kind", lambda kind: kind is None, "model.rope_scaling.kind is not set")
 NOT_LLAMA3_ROPE = Condition("model.rope_scaling.kind", lambda kind: kind != "llama3", "the rope scaling is not llama3")
+NOT_YARN = Condition("model.rope_scaling.kind", lambda kind: kind != "yarn", "the rope scaling is not yarn")
+EVEN_ROPE = Condition(
+    "model.rope_scaling.kind", lambda kind: kind in (None, "linear"), "the rope scaling is not llama3 or yarn"
+)
 NO_LORA = Condition("lora.rank", lambda rank: rank is None, "lora.rank is not set")
 NO_EXPERTS = Condition("model.experts", lambda count: count == 0, "model.experts is 0")
 VALIDATION_FILES = Condition("data.validation", bool, "data.validation is given")

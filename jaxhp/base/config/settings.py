@@ -1,51 +1,41 @@
-"""Every setting, with its type, default, help and rules. `None` means that `recipe.resolve` chooses.
+"""Every setting but the model's, with its type, default, help and rules. `None` means that `recipe.resolve` chooses."""
 
-`rules.Binding` and `rules.Rules` say what each rule means.
-"""
-
-import os
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import date
-from typing import Annotated, Any, Literal, Self, Unpack
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from jaxhp.base.config import rules
-from jaxhp.base.config.families import FamilyName
-from jaxhp.base.config.keys import setting_error
-from jaxhp.base.config.rules import ANY_MODEL, Binding, Declaration, Rules, Value
-
-# Far past any real run. Beyond them, merely describing the model could take minutes or all memory.
-MAX_LAYERS, MAX_WIDTH, MAX_MLP_WIDTH, MAX_EXPERTS = 2**11, 2**17, 2**20, 2**16
-MAX_CONTEXT, MAX_VOCAB, MAX_BATCH, MAX_DEVICES = 2**22, 2**24, 2**22, 2**20
-
-
-def _number(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    if isinstance(value, str) and (power := re.fullmatch(r"2(?:\^|\*\*)(-?\d{1,3})", value)):
-        return 2 ** int(power[1])
-    return value
-
-
-def _text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _not_empty(value: str) -> str:
-    if not value:
-        raise ValueError("should not be empty")
-    return value
+from jaxhp.base.config.fields import (
+    BINDS_DATA,
+    BINDS_RUN,
+    BINDS_SCALE,
+    BINDS_TRAINED,
+    FREE,
+    MAX_BATCH,
+    MAX_WIDTH,
+    NOT_STORED,
+    Count,
+    FileNames,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    Ratio,
+    Section,
+    Text,
+    Texts,
+    as_list,
+    as_number,
+    section,
+    setting,
+)
+from jaxhp.base.config.model_settings import ModelSettings
+from jaxhp.base.config.rules import ANY_MODEL
 
 
 def _a_date(value: str) -> str:
     return date.fromisoformat(value).isoformat()
-
-
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
 
 
 def _distinct(values: list[int]) -> list[int]:
@@ -54,174 +44,6 @@ def _distinct(values: list[int]) -> list[int]:
 
 def _mesh_text(value: object) -> object:
     return ",".join(f"{axis}={size}" for axis, size in value.items()) if isinstance(value, dict) else value
-
-
-Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_number)]
-Natural = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_number)]
-Positive = Annotated[float, Field(gt=0, lt=2.0**127), BeforeValidator(_number)]
-NonNegative = Annotated[float, Field(ge=0, lt=2.0**127), BeforeValidator(_number)]
-Ratio = Annotated[float, Field(ge=1, le=1e6), BeforeValidator(_number)]
-Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
-Text = Annotated[str, Field(min_length=1), BeforeValidator(_text)]
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
-# `min_length` takes only valid UTF-8, which a file's name need not be.
-FileName = Annotated[str, AfterValidator(_not_empty), BeforeValidator(_text)]
-FileNames = Annotated[list[FileName], BeforeValidator(_listed)]
-
-
-NOT_STORED, FREE = Binding.NOT_STORED, Binding.FREE
-BINDS_SCALE, BINDS_DATA = Binding.BINDS_SCALE, Binding.BINDS_DATA
-BINDS_RUN, BINDS_TRAINED, BINDS_WEIGHTS = Binding.BINDS_RUN, Binding.BINDS_TRAINED, Binding.BINDS_WEIGHTS
-
-
-def setting(default: Value, help: str, binding: Binding, most: int | None = None, **stated: Unpack[Rules]) -> Any:
-    """Declares a setting, up to `most` if it is a size. Like pydantic's `Field`, it passes for a value of any type."""
-    field: Any = Field(default=default, description=help, le=most)
-    field.metadata.append(Declaration(binding, stated))
-    return field
-
-
-def section(settings: type["Section"], **stated: Unpack[Rules]) -> Any:
-    """Declares a group of settings, with the rules that they share."""
-    field: Any = Field(default_factory=settings)
-    field.metadata.append(Declaration(FREE, stated))
-    return field
-
-
-@contextmanager
-def _as_input_error() -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        raise setting_error(error, Config) from None
-
-
-class Section(BaseModel):
-    """A group of settings. A bad value or an unknown name raises `InputError`, when it is built and when assigned."""
-
-    model_config = ConfigDict(
-        extra="forbid", validate_assignment=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
-    )
-
-    def __init__(self, /, **settings: Any) -> None:
-        with _as_input_error():
-            super().__init__(**settings)
-
-    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]  # nested sections need not go through it
-
-    def __setattr__(self, name: str, value: object) -> None:
-        with _as_input_error():
-            super().__setattr__(name, value)
-
-    @classmethod
-    def model_validate(cls, obj: object, **options: Any) -> Self:
-        with _as_input_error():
-            return super().model_validate(obj, **options)
-
-
-class RopeScalingSettings(Section):
-    kind: Literal["linear", "llama3"] | None = setting(
-        None, "slows all rotary frequencies, or only the low ones [none]", BINDS_RUN, older=None, idle=rules.IS_GPT2
-    )
-    factor: Positive = setting(8.0, "divides those frequencies", BINDS_RUN, older=8.0, idle=rules.UNSCALED_ROPE)
-    original_context: Count = setting(
-        8192, "llama3: the context that the next two refer to", BINDS_RUN, older=8192, idle=rules.NOT_LLAMA3_ROPE
-    )
-    low_freq_factor: Positive = setting(
-        1.0, "llama3: a channel with fewer turns in that context is slowed in full",
-        BINDS_RUN, older=1.0, idle=rules.NOT_LLAMA3_ROPE,
-    )  # fmt: skip
-    high_freq_factor: Positive = setting(
-        4.0, "llama3: one with more turns is left alone", BINDS_RUN, older=4.0, idle=rules.NOT_LLAMA3_ROPE
-    )
-
-
-class ModelSettings(Section):
-    family: FamilyName = setting("gpt2", "the kind of block", BINDS_WEIGHTS)
-    layers: Count = setting(4, "transformer blocks", BINDS_WEIGHTS, most=MAX_LAYERS)
-    width: Count = setting(128, "width of the residual stream", BINDS_WEIGHTS, most=MAX_WIDTH)
-    heads: Count = setting(4, "attention heads", BINDS_WEIGHTS)
-    kv_heads: Count | None = setting(None, "key and value heads [heads]", BINDS_WEIGHTS, idle=rules.IS_GPT2)
-    head_width: Count | None = setting(
-        None, "channels in a head [width / heads]", BINDS_WEIGHTS, most=MAX_WIDTH, older=None
-    )
-    score_width: Count | None = setting(
-        None, "attention's scores are divided by the root of this [head-width]", BINDS_WEIGHTS, older=None
-    )
-    qk_norm: bool | None = setting(
-        None, "an RMSNorm on each head's queries and keys [the family's]", BINDS_WEIGHTS, older=None
-    )
-    sliding_window: Count | None = setting(
-        None, "the latest tokens that a token attends to, itself included [all]",
-        BINDS_WEIGHTS, older=None,
-    )  # fmt: skip
-    window_pattern: Annotated[str, Field(pattern="^[SF]+$")] | None = setting(
-        None, "a letter a layer, repeated: S has the sliding window, F full attention [S; gemma3: SSSSSF]",
-        BINDS_WEIGHTS, older=None, idle=rules.NO_WINDOW,
-    )  # fmt: skip
-    activation: Literal["silu", "gelu", "gelu_tanh"] | None = setting(
-        None, "of the MLP [the family's]", BINDS_WEIGHTS, older=None, replaced_by=(*ANY_MODEL, "mlp")
-    )
-    mlp_width: Count | None = setting(
-        None, "hidden width of the MLP [4 x width; gated: about 8/3 x width]",
-        BINDS_WEIGHTS, most=MAX_MLP_WIDTH, replaced_by=(*ANY_MODEL, "mlp"),
-    )  # fmt: skip
-    context: Count = setting(64, "tokens in a training window", BINDS_RUN, most=MAX_CONTEXT, replaced_by=("model",))
-    max_context: Count | None = setting(
-        None, "the longest window that the model can take [context]", BINDS_RUN, shapes_weights=rules.IS_GPT2
-    )
-    dropout: Fraction = setting(0.0, "dropout on embeddings, attention and residuals", BINDS_RUN, anew=rules.on_init)
-    attention_dropout: Fraction | None = setting(
-        None, "on attention alone; 0 keeps the fused kernels [dropout]",
-        BINDS_RUN, older=None, anew=rules.on_init, replaced_by=(*ANY_MODEL, "attention"),
-    )  # fmt: skip
-    vocab: Count | None = setting(
-        None,
-        "vocabulary size: the tokenizer's, or more [the tokenizer's]",
-        BINDS_WEIGHTS,
-        most=MAX_VOCAB,
-        replaced_by=("model",),
-    )
-    norm_eps: Positive = setting(1e-5, "added to the variance in norms", BINDS_WEIGHTS)
-    rope_theta: Positive = setting(10000.0, "base of the rotary positions", BINDS_RUN, idle=rules.IS_GPT2)
-    window_rope_theta: Positive | None = setting(
-        None, "another base, with no scaling, for the layers that have the sliding window [none]",
-        BINDS_RUN, older=None, idle=rules.NO_WINDOW,
-    )  # fmt: skip
-    rope_pattern: Annotated[str, Field(pattern="^[RN]+$")] | None = setting(
-        None, "a letter a layer, repeated: R has rotary positions, N none [R; smollm3: RRRN]",
-        BINDS_WEIGHTS, older=None, idle=rules.IS_GPT2,
-    )  # fmt: skip
-    rope_scaling: RopeScalingSettings = section(RopeScalingSettings, replaced_by=ANY_MODEL)
-    padding_token: Natural | None = setting(
-        None, "a token whose embedding gets no gradient as an input [none]", BINDS_RUN, older=None
-    )
-    tie_embeddings: bool = setting(True, "use the token embedding as the output layer", BINDS_WEIGHTS)
-    experts: Natural = setting(
-        0, "experts in each MLP; 0 for a dense model", BINDS_WEIGHTS, most=MAX_EXPERTS, replaced_by=(*ANY_MODEL, "mlp")
-    )
-    experts_per_token: Count = setting(
-        2, "experts that each token is sent to", BINDS_WEIGHTS, idle=rules.NO_EXPERTS, replaced_by=(*ANY_MODEL, "mlp")
-    )
-    normalize_gates: bool | None = setting(
-        None, "scale a token's chosen experts' weights to sum to 1 [if it has several]",
-        BINDS_WEIGHTS, older=None, idle=rules.NO_EXPERTS,
-    )  # fmt: skip
-    capacity_factor: NonNegative = setting(
-        0.0, "an expert's room, over its even share of a sequence; 0 drops no token",
-        BINDS_RUN, anew=rules.on_init, idle=rules.NO_EXPERTS,
-    )  # fmt: skip
-    z_loss: NonNegative = setting(
-        0.0,
-        "weight of the square of the logits' log-sum-exp in the loss",
-        BINDS_RUN,
-        older=0.0,
-        anew=rules.on_init,
-        replaced_by=("model", "loss"),
-    )
-    balance_weight: NonNegative = setting(
-        0.01, "weight of each layer's load-balancing loss", BINDS_RUN, idle=rules.NO_EXPERTS
-    )
 
 
 class BatchSettings(Section):
@@ -248,7 +70,7 @@ class DataSettings(Section):
         names="path",
         may_differ_in_replay=True,
     )
-    weights: Annotated[list[Positive], BeforeValidator(_listed)] = setting(
+    weights: Annotated[list[Positive], BeforeValidator(as_list)] = setting(
         [], "the mix: one for each of train", BINDS_DATA, anew=rules.on_new_data
     )
     validation: FileNames = setting(
@@ -301,7 +123,7 @@ class LoraSettings(Section):
         [], "the layers to adapt, such as query, q_proj or mlp [every dense layer of the blocks]",
         BINDS_TRAINED, older=[], idle=rules.NO_LORA, off_by_default=True,
     )  # fmt: skip
-    tokens: Annotated[list[Natural], BeforeValidator(_listed), AfterValidator(_distinct)] = setting(
+    tokens: Annotated[list[Natural], BeforeValidator(as_list), AfterValidator(_distinct)] = setting(
         [], "ids whose rows of the embedding and output layer train too [under --init, those that the model never saw]",
         BINDS_TRAINED, older=[], idle=rules.NO_LORA, off_by_default=True,
     )  # fmt: skip
@@ -328,7 +150,7 @@ class OptimizerSettings(Section):
         FREE, anew=rules.on_fork, idle=rules.CONSTANT_RATE,
     )  # fmt: skip
     schedule: Literal["cosine", "linear", "wsd", "constant"] = setting("cosine", "shape after the warm-up", FREE)
-    decay_fraction: Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)] = setting(
+    decay_fraction: Annotated[float, Field(gt=0, le=1), BeforeValidator(as_number)] = setting(
         0.2, "wsd: the share of the steps after the warm-up in which it falls", FREE, older=0.2, idle=rules.NOT_WSD
     )
     momentum: Fraction = setting(0.95, "Muon's", FREE, older=0.95, idle=rules.NOT_MUON)
@@ -371,7 +193,7 @@ class ParallelSettings(Section):
     recompute: Literal["none", "selective", "full"] = setting(
         "none", "what the backward pass computes again", FREE, planned=True
     )
-    zero: Annotated[int, Field(ge=1, le=3), BeforeValidator(_number)] = setting(
+    zero: Annotated[int, Field(ge=1, le=3), BeforeValidator(as_number)] = setting(
         3, "ZeRO stage over fsdp", FREE, idle=rules.NO_FSDP, planned=True, decides_bits=False
     )
     sequence: bool = setting(
@@ -461,7 +283,7 @@ class Config(Section):
     epochs: Positive | None = setting(
         None, "in place of steps: passes over the training data, rounded up to whole steps", NOT_STORED
     )
-    seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(_number)] = setting(
+    seed: Annotated[int, Field(ge=0, lt=2**32), BeforeValidator(as_number)] = setting(
         0, "for weights, order and dropout", BINDS_RUN
     )
     exact: bool = setting(
@@ -489,3 +311,6 @@ class Config(Section):
     checkpoint: CheckpointSettings = section(CheckpointSettings)
     eval: EvalSettings = section(EvalSettings)
     distributed: DistributedSettings = section(DistributedSettings, may_differ_in_replay=True)
+
+
+Section.root = Config

@@ -137,28 +137,28 @@ class Decoder(Sharded):
         for chunk, stage in np.ndindex(self.partition.layout.interleave, stages):
             is_turn = c.index("pipe") == stage
             x = jax.tree.map(partial(c.vary, axes="pipe"), x)
-            for place, kind in self._blocks_of(stage, chunk):
+            for place, layer, kind in self._blocks_of(stage, chunk):
                 part, own = f"{place} {kind}", fed._replace(real=real & is_turn)
                 x, cache[part] = self._block[kind](
-                    capacity, self._due(blocks[place], x, order), x, own, cache.get(part)
+                    capacity, self._due(blocks[place], x, order), x, layer, own, cache.get(part)
                 )
                 order.done(x)
             x = c.psum(jax.tree.map(lambda leaf: jnp.where(is_turn, leaf, 0), x), "pipe")  # noqa: B023
         return cut.read_out(self._due(shared, x, order), tokens, x, self._call(capacity, fed, cache["read_out"])), cache
 
-    def _blocks_of(self, stage: int, chunk: int) -> Iterator[tuple[tuple[int, ...], int]]:
-        """The place of each, and the first layer of its kind."""
+    def _blocks_of(self, stage: int, chunk: int) -> Iterator[tuple[tuple[int, ...], int, int]]:
+        """The place of each, its number, and the first layer of its kind."""
         kinds = numbered(self.task.kinds)
         for (repeat, slot), layer in np.ndenumerate(self.partition.layers[stage, chunk]):
             if layer >= 0:
-                yield (chunk, repeat, slot), kinds[layer]
+                yield (chunk, repeat, slot), layer, kinds[layer]
 
     @cached_property
     def _block(self) -> dict[int, Callable[..., tuple[Stream, dict[int, Any]]]]:
         """Layers of one kind share a traced function."""
 
-        def run(kind: Kind, capacity: int, weights: Weights, x: Stream, fed: Fed, state: Any) -> Any:
-            (rules, block), call = kind, replace(self._call(capacity, fed, dict(state or {})), reports={})
+        def run(kind: Kind, capacity: int, weights: Weights, x: Stream, layer: Array, fed: Fed, state: Any) -> Any:
+            (rules, block), call = kind, replace(self._call(capacity, fed, dict(state or {})), layer=layer, reports={})
             weights = {name: weight.under(rules[name]) for name, weight in weights.items()}
             return self.task.cut.block(block, weights, x, None, call), call.state
 

@@ -41,7 +41,7 @@ class Stack(Generic[Kind]):
     Args:
       kinds: for each layer, whatever besides its weights decides what it computes, such as its dtype rules. Layers of
         equal kinds share one traced function.
-      block: `block(kind, weights, x, seeds, extras) -> (y, statistics)`. `seeds` has a hash for each example.
+      block: `block(kind, weights, x, layer, seeds, extras) -> (y, statistics)`. `seeds` has a hash for each example.
       products: keeps the products, for selective recompute.
       has_user_code: whether a block holds code that knows nothing of `Weight`s.
     """
@@ -50,7 +50,7 @@ class Stack(Generic[Kind]):
         self,
         partition: Partition,
         kinds: Sequence[Kind],
-        block: Callable[[Kind, Weights, Stream, Array, Extras], tuple[Stream, Statistics]],
+        block: Callable[[Kind, Weights, Stream, Array, Array, Extras], tuple[Stream, Statistics]],
         products: Keep,
         has_user_code: bool,
     ) -> None:
@@ -107,7 +107,7 @@ class Stack(Generic[Kind]):
             inputs = (weights, x)
             if layers.min() < 0:  # at a padding layer's zero weights its gradient may be NaN
                 inputs = _with_gradient_if(layer >= 0, weights, x)
-            arguments = *inputs, noise.fold(seeds, layer + 1), extras
+            arguments = *inputs, layer, noise.fold(seeds, layer + 1), extras
             if len(branches) == 1:
                 y, statistics = self._blocks[branches[0]](*arguments)
             else:

@@ -16,13 +16,21 @@ from jaxhp.layers.attention.mask import Mask
 
 
 def attend(
-    kernel: str, q: Array, k: Array, v: Array, mask: Mask, seeds: Array | None, rate: float, deterministic: bool = False
+    kernel: str,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Mask,
+    seeds: Array | None,
+    rate: float,
+    deterministic: bool = False,
+    sinks: Array | None = None,
 ) -> Array:
-    """`deterministic` says that the program is compiled with XLA's deterministic operations."""
+    """`deterministic` says that the program is compiled with XLA's deterministic operations. `sinks` are `[head]`."""
     mask = mask.within(q.shape[1])
 
     def in_blocks(q: Array, k: Array, v: Array, bands: int = blockwise.MOST_BANDS) -> Array:
-        return blockwise.attend(*heads_first(q, k, v), mask, seeds, rate, bands).swapaxes(1, 2)
+        return blockwise.attend(*heads_first(q, k, v), mask, seeds, rate, bands, sinks).swapaxes(1, 2)
 
     if kernel == "blockwise" or q.dtype == jnp.float32:  # a layer that is kept in float32
         return in_blocks(q, k, v)

@@ -30,10 +30,18 @@ MOST_BANDS = 16
 
 
 class Rows(NamedTuple):
-    """What each row of scores needs besides its query. Position is the last dimension of both."""
+    """What each row of scores needs besides its query. Position is the last dimension of each."""
 
     first_keys: Array | None  # [batch or 1, position], as in `Mask`
     seeds: Array | None  # of dropout: [batch, head, position]
+    sinks: Array | None = None  # likewise: one more logit, which has no value
+
+
+def softmax_beside(scores: Array, sinks: Array | None, softmax: Callable[[Array], Array] = jax.nn.softmax) -> Array:
+    """The scores' share of a softmax over them and their row's sink. `sinks` broadcast to the rows."""
+    if sinks is None:
+        return softmax(scores)
+    return softmax(jnp.concatenate([scores, jnp.broadcast_to(sinks[..., None], (*scores.shape[:-1], 1))], -1))[..., :-1]
 
 
 def attend_whole(q: Array, k: Array, v: Array, rows: Rows, rate: float, start: Array | int = 0) -> Array:
@@ -46,16 +54,24 @@ def attend_whole(q: Array, k: Array, v: Array, rows: Rows, rate: float, start: A
 
     scores = by_group("bhqc,bhkc->bhqk", q, k, jnp.float32)
     hidden = _hidden(start + jnp.arange(q.shape[2]), jnp.arange(k.shape[2]), rows.first_keys)
-    probs = _softmax(scores * q.shape[-1] ** -0.5 + hidden)
+    probs = softmax_beside(scores * q.shape[-1] ** -0.5 + hidden, rows.sinks, _softmax)
     probs = probs if rows.seeds is None else noise.dropout(probs, rate, rows.seeds)
     return by_group("bhqk,bhkc->bhqc", probs.astype(v.dtype), v, v.dtype)
 
 
 def attend(
-    q: Array, k: Array, v: Array, mask: Mask, seeds: Array | None, rate: float, bands: int = MOST_BANDS
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Mask,
+    seeds: Array | None,
+    rate: float,
+    bands: int = MOST_BANDS,
+    sinks: Array | None = None,
 ) -> Array:
     length = q.shape[2]
-    rows = Rows(mask.first_keys(jnp.arange(length)), seeds)
+    by_row = None if sinks is None else jnp.zeros_like(q[..., 0], jnp.float32) + sinks[None, :, None]
+    rows = Rows(mask.first_keys(jnp.arange(length)), seeds, by_row)
     if length <= STRIP // 2:
         return attend_whole(q, k, v, rows, rate)
     if length <= STRIP:
@@ -133,19 +149,27 @@ class _Strip(NamedTuple):
         return x if rows.seeds is None else noise.dropout(x, rate, self.queries(rows.seeds, x.shape[1]), self.first)
 
 
-def _statistics(scores: Array) -> tuple[Array, Array]:
+def _statistics(scores: Array, sinks: Array | None) -> tuple[Array, Array]:
     """Each row's largest score and its sum of `exp(scores - top)`, with which a CPU saves two passes through them.
 
     An accelerator has no use for them: it does a whole softmax in one pass, but only if nothing else reads its parts.
     """
     top = scores.max(-1, keepdims=True)
+    if sinks is not None:  # which that softmax knows nothing of
+        top = jnp.maximum(top, sinks)
+        return top, jnp.exp(scores - top).sum(-1, keepdims=True) + jnp.exp(sinks - top)
     total = jnp.exp(scores - top).sum(-1, keepdims=True)
     return lax.platform_dependent(cpu=lambda: (top, total), default=lambda: (jnp.zeros_like(top),) * 2)
 
 
-def _probabilities(scores: Array, top: Array, total: Array, dtype: DTypeLike) -> Array:
+def _probabilities(scores: Array, top: Array, total: Array, rows: Rows, dtype: DTypeLike) -> Array:
     """The float32 softmax, rounded."""
-    softmax = lax.platform_dependent(cpu=lambda: jnp.exp(scores - top) / total, default=lambda: jax.nn.softmax(scores))
+
+    def by_parts() -> Array:
+        return jnp.exp(scores - top) / total
+
+    in_one_pass = partial(jax.nn.softmax, scores) if rows.sinks is None else by_parts
+    softmax = lax.platform_dependent(cpu=by_parts, default=in_one_pass)
     # With the barrier, whatever uses them reads the rounded values, and not the float32 scores again.
     return apart(softmax.astype(dtype))
 
@@ -185,8 +209,10 @@ def _forward(rate: float, cut: _Cut, q: Array, k: Array, v: Array, rows: Rows) -
     def visit(found: tuple[Array, ...], strip: _Strip) -> tuple[Array, ...]:
         own, found = barrier((strip.queries(q, k.shape[1]), found))  # one strip at a time, even with no loop
         scores = strip.scores(own, k, rows)
-        top, total = _statistics(scores)
-        probs = strip.dropped(_probabilities(scores, top, total, q.dtype), rate, rows)
+        top, total = _statistics(
+            scores, None if rows.sinks is None else strip.queries(rows.sinks[..., None], k.shape[1])
+        )
+        probs = strip.dropped(_probabilities(scores, top, total, rows, q.dtype), rate, rows)
         y = product("bhqk,bhkc->bhqc", probs, strip.keys(v), v.dtype)
         return tuple(map(strip.with_queries, found, (y, top, total)))
 
@@ -202,7 +228,7 @@ def _backward(rate: float, cut: _Cut, saved: Any, dy: Array) -> Any:
     def visit(sums: tuple[Array, Array, Array], strip: _Strip) -> tuple[Array, Array, Array]:
         (own, d_own), (dq, dk, dv) = barrier((tuple(strip.queries(x, k.shape[1]) for x in (q, dy)), sums))
         top, total = (strip.queries(x, k.shape[1]) for x in softmax)
-        probs = _probabilities(strip.scores(own, k, rows), top, total, q.dtype)
+        probs = _probabilities(strip.scores(own, k, rows), top, total, rows, q.dtype)
         d_probs = strip.dropped(product("bhqc,bhkc->bhqk", d_own, strip.keys(v), jnp.float32), rate, rows)
         d_scores = probs.astype(jnp.float32) * (d_probs - strip.queries(common, k.shape[1]))
         d_scores, dropped = (d_scores * q.shape[-1] ** -0.5).astype(q.dtype), strip.dropped(probs, rate, rows)
@@ -213,7 +239,9 @@ def _backward(rate: float, cut: _Cut, saved: Any, dy: Array) -> Any:
         )
 
     zeros = jnp.zeros_like(q), jnp.zeros_like(k, jnp.float32), jnp.zeros_like(v, jnp.float32)
-    return *(x.astype(q.dtype) for x in _over_strips(visit, zeros, q.shape[2], cut)), None
+    top, total = softmax
+    d_sinks = None if rows.sinks is None else -jnp.exp(rows.sinks - top[..., 0]) * (common / total)[..., 0]
+    return *(x.astype(q.dtype) for x in _over_strips(visit, zeros, q.shape[2], cut)), Rows(None, None, d_sinks)
 
 
 _attend_strips.defvjp(_forward, _backward)

@@ -32,6 +32,7 @@ class AttentionShape(NamedTuple):
     windows: tuple[int, ...]  # the most keys that a query attends to, in each layer of this shape
     dropout: float
     separate_documents: bool
+    sinks: bool = False
 
     def key_heads(self, mesh: MeshShape) -> int:
         """Those that the kernels of all devices see, with the copies that the context axis needs."""
@@ -86,6 +87,8 @@ def expected_kernel(shape: AttentionShape, layout: Layout, compute: str, platfor
     if shape.dropout:
         why = "a fused kernel's dropout masks would depend on the layout; --model.attention-dropout 0 allows one"
         return Kernel("blockwise", why)
+    if shape.sinks:
+        return Kernel("blockwise", "only it has attention sinks")
     if compute == "float32" or (platform, compute) == ("tpu", "float16"):
         return Kernel("blockwise", f"the fused kernel does not take {compute}")
     if platform == "tpu":

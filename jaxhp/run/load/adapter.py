@@ -13,10 +13,12 @@ from safetensors import SafetensorError, safe_open
 from jaxhp.base.config.families import Family
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.hub import JsonObject, find_file, is_folder
-from jaxhp.models.hf.places import EXPERT, Place, place_of, usual_key
+from jaxhp.base.terminal import warn
+from jaxhp.models.hf.places import EXPERT, Place, places_of, text_keys
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-TOKENS, HEAD = TABLES = "tokens.embedding", "head.embedding"
+TOKENS, HEAD = "tokens.embedding", "head.embedding"
+TABLES = TOKENS, HEAD, "layer_inputs.tokens.embedding"  # each has a row for each token
 ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it holds the rows themselves
 
 # The keys of the config that are read here, or that the tensors make plain, or that matter only to training.
@@ -87,12 +89,13 @@ def read_adapter(name: str, config: JsonObject, family: Family, shapes: Mapping[
             return None
         return np.stack([tensors[one] for one in keys]) if EXPERT in key else tensors[key]
 
-    for ours, shape in {HEAD: shapes[TOKENS], **shapes}.items():
-        place = place_of(ours, family)
+    with_head = {HEAD: shapes[TOKENS], **shapes}
+    for ours, place in places_of(with_head, family).items():
+        shape = with_head[ours]
         module, layer = place.key.removesuffix(".weight"), ours.rpartition(".")[0]
         try:
             if (whole := take(place.key, shape)) is not None:
-                replaced[ours] = _own_columns(whole.mT if place.transposed else whole, place)
+                replaced[ours] = _own_columns(whole.swapaxes(place.swapped, -1), place)
                 _require_shape(ours, replaced[ours].shape, shape)
             infix = "lora_embedding_{}" if ours.endswith(".embedding") and ours != HEAD else "lora_{}.weight"
             a, b = (take(f"{module}.{infix.format(factor)}", shape) for factor in "AB")
@@ -129,11 +132,16 @@ def _tensors(name: str, family: Family) -> tuple[dict[str, np.ndarray], dict[str
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is not a whole safetensors file ({error}). Fetch it again.") from None
     inner = {key: re.sub(r"^base_model\.model\.|(token_adapter\.)?base_layer\.", "", key) for key in found}
-    return {usual: found[key].astype(np.float32) for key in found if (usual := usual_key(inner[key], family))}, recorded
+    by_inner, keys = {inner[key]: array for key, array in found.items()}, text_keys(inner.values(), family)
+    if others := by_inner.keys() - keys.values():
+        warn(f"{name} also adapts {min(others)}, outside the language model. Such parts stay as the base has them.")
+    return {usual: by_inner[key].astype(np.float32) for usual, key in keys.items()}, recorded
 
 
 def _own_columns(array: np.ndarray, place: Place) -> np.ndarray:
-    return np.split(array, place.parts, axis=-1)[place.part]
+    if array.shape[-1] != place.width:
+        raise ValueError(f"it has {array.shape[-1]} outputs, and the base {place.width}")
+    return array[..., place.own]
 
 
 def _require_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
@@ -170,12 +178,12 @@ def _trained_tokens(config: JsonObject, module: str) -> list[int]:
 def _unties(name: str, config: JsonObject, factors: Mapping, rows: Mapping[str, Rows], replaced: Mapping) -> bool:
     """Whether peft leaves the two uses of a tied table with different values."""
     is_adapted = any(f"{layer}.lora_a" in factors for layer in ("tokens", "head"))
-    if len(replaced.keys() & TABLES) == 2:
+    if {TOKENS, HEAD} <= replaced.keys():
         is_copied = not np.array_equal(replaced[TOKENS], replaced[HEAD])
     else:
-        is_copied = bool(replaced.keys() & TABLES and config.get("modules_to_save"))
+        is_copied = bool(replaced.keys() & {TOKENS, HEAD} and config.get("modules_to_save"))
         is_copied &= not config.get("ensure_weight_tying")
-    has_other_rows = len(rows) == 2 and rows[TOKENS].tokens != rows[HEAD].tokens
+    has_other_rows = {TOKENS, HEAD} <= rows.keys() and rows[TOKENS].tokens != rows[HEAD].tokens
     if has_other_rows or (is_adapted and config.get("ensure_weight_tying")) or (rows and (is_adapted or is_copied)):
         raise InputError(f"{name} is an adapter that changes a tied embedding in a way that jaxhp lacks. {_MERGE_IT}")
     return is_adapted or is_copied

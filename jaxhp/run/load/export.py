@@ -1,6 +1,7 @@
 """The folders that transformers and peft load."""
 
 import json
+import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -22,11 +23,14 @@ from jaxhp.core.spmd.noise import rounded_at_random, seed_of
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from jaxhp.models.architecture import Architecture
 from jaxhp.models.gpt import types_of
-from jaxhp.models.hf.config import config_for, half_dtype, same_rope, settings_from
-from jaxhp.models.hf.places import EXPERT, Place, place_of
-from jaxhp.models.hf.weights import Types, as_tensors, fingerprint, has_weights, write_weights
+from jaxhp.models.hf.config import half_dtype, settings_from
+from jaxhp.models.hf.places import EXPERT, TEXT, Place, joined, places_of
+from jaxhp.models.hf.tensors import fingerprint, has_weights
+from jaxhp.models.hf.weights import Types, shapes_of, write_weights
+from jaxhp.models.hf.written_config import config_for, same_rope
 from jaxhp.run.load.adapter import CONFIG, ROWS, TABLES, WEIGHTS
 from jaxhp.run.load.model_source import ModelSource
+from jaxhp.run.load.origin import NOT_EXPORTED, carried_from, is_wrapped
 
 Read = Callable[[Collection[str]], Mapping[str, np.ndarray]]  # the float32 parameters of these names
 _rounded = jax.jit(rounded_at_random, static_argnums=1)
@@ -43,26 +47,44 @@ class Export:
         self._arch, self._source, self._provenance, self._dtype = arch, source, source.provenance, dtype
         self._tokenizer, self._adds_start = tokenizer, source.expects_start
         name, self._config = config_for(arch, source.provenance.get("config"))
-        self._family = FAMILIES[name]
+        self._family, self._types = FAMILIES[name], types_of(arch)
+        self._places = places_of(shapes_of(self._types), self._family)
 
     def write_model(self, out: Path, read: Read) -> None:
-        types = {name: one.update(dtype=self._dtype) for name, one in types_of(self._arch).items()}
+        types = {name: one.update(dtype=self._dtype_of(name)) for name, one in self._types.items()}
+        config, places, untouched = self._text_config(), self._places, {}
+        if carried := carried_from(self._provenance.get("origin"), self._family):
+            config, places = carried.around(config), carried.weights.places_for(types)
+            untouched = carried.weights.untouched
 
         def read_in_range(names: Collection[str]) -> dict[str, np.ndarray]:
             return {name: self._cast(name, array) for name, array in read(names).items()}
 
-        with self._folder(out, "config.json", self._whole_config()) as draft:
-            write_weights(draft, self._family, types, read_in_range)
+        with self._folder(out, "config.json", config) as draft:
+            write_weights(draft, places, types, read_in_range, untouched)
+            if carried:
+                carried.copy_processors(draft)
             self._warn_of_rebuilt_tokenizer(draft)
 
     def write_adapter(self, out: Path, lora: LoraSettings, factors: Mapping[str, np.ndarray], read: Read) -> None:
         """`factors` are the adapters' by name, such as `blocks.0.attn.query.lora_a`."""
         assert lora.rank
-        factors = _with_whole_experts(factors, types_of(self._arch), lora.rank)
+        factors = _with_whole_experts(factors, self._types, lora.rank)
         layers: defaultdict[str, dict[Place, str]] = defaultdict(dict)  # ours, by their module and the place in it
         for layer in [name.removesuffix(".lora_a") for name in factors if name.endswith(".lora_a")]:
-            place = place_of(f"{layer}.kernel", self._family)
+            place = self._places[f"{layer}.kernel"]
+            if not place.key.endswith(".weight"):
+                raise InputError(
+                    f"the run has adapters on {self._family.name}'s experts, which jaxhp cannot write in peft's form. "
+                    "Export it merged, or for a new run name other layers with --lora.targets."
+                )
             layers[place.key.removesuffix(".weight")][place] = layer
+        in_wrapper = is_wrapped(self._provenance.get("origin"))
+
+        def path(module: str) -> str:
+            """As peft names it."""
+            return "base_model.model." + (re.sub(r"^model\.", f"model.{TEXT}", module) if in_wrapper else module)
+
         tensors: dict[str, np.ndarray] = {}
         ranks = {}
         for module, parts in layers.items():
@@ -70,15 +92,14 @@ class Export:
                 {place: (factors[f"{name}.lora_a"], factors[f"{name}.lora_b"]) for place, name in parts.items()}
             )
             for factor, array in {"lora_A": a, "lora_B": b}.items():
-                place = Place(f"base_model.model.{module}.{factor}.weight", transposed=True)
-                tensors |= as_tensors(self._cast(module, array), place)
+                tensors |= Place(f"{path(module)}.{factor}.weight", swapped=-2).tensors(self._cast(module, array))
             ranks[module.split(".", 3)[-1].rpartition(f"{EXPERT}.")[2]] = b.shape[-2]  # within a block, or an expert
-        tables = [name for name in TABLES if lora.tokens and name in types_of(self._arch)]
         trained_tokens = {}
-        for name, table in read(tables).items():
-            module = place_of(name, self._family).key.removesuffix(".weight")
-            tensors[f"base_model.model.{module}.{ROWS}"] = self._cast(name, table[lora.tokens])
+        for name, table in read([name for name in TABLES if lora.tokens and name in self._types]).items():
+            module = self._places[name].key.removesuffix(".weight")
+            tensors[f"{path(module)}.{ROWS}"] = self._cast(name, table[lora.tokens])
             trained_tokens[module.rpartition(".")[2]] = lora.tokens
+        targets = sorted(ranks)
         wider = {module: rank for module, rank in ranks.items() if rank != lora.rank}
         config = {
             "peft_type": "LORA",
@@ -89,7 +110,7 @@ class Export:
             "lora_alpha": lora.scale * lora.rank,
             "rank_pattern": wider,
             "alpha_pattern": {module: lora.scale * rank for module, rank in wider.items()},
-            "target_modules": sorted(ranks),
+            "target_modules": rf".*{TEXT}.*\.({'|'.join(targets)})" if in_wrapper else targets,
             "trainable_token_indices": trained_tokens or None,
             "fan_in_fan_out": not self._family.transposed,
             "inference_mode": True,
@@ -119,7 +140,7 @@ class Export:
         except (OSError, SafetensorError) as error:
             raise InputError(f"out is {out}, which cannot be written ({error}). Choose another.") from None
 
-    def _whole_config(self) -> JsonObject:
+    def _text_config(self) -> JsonObject:
         tokenizer, original = self._tokenizer, self._provenance.get("config")
         eot = tokenizer.eot if tokenizer else None
         start = tokenizer.start[0] if tokenizer and tokenizer.start and self._adds_start else eot
@@ -132,9 +153,14 @@ class Export:
         )
         if half and half != self._dtype.name:  # for a run that starts from this export
             config["original_dtype"] = half
-        return {key: value for key, value in config.items() if key != "auto_map"}  # the model's own code is not copied
+        return {key: value for key, value in config.items() if key not in NOT_EXPORTED}
+
+    def _dtype_of(self, name: str) -> np.dtype:
+        return np.dtype(np.float32) if name.endswith(self._family.float32) else self._dtype
 
     def _cast(self, name: str, array: np.ndarray) -> np.ndarray:
+        if self._dtype_of(name) != self._dtype:
+            return array
         if self._source.rounds_at_random:
             cast = np.asarray(_rounded(array, self._dtype, seed_of(name)))
         else:
@@ -186,10 +212,7 @@ class Export:
 
 def _joined(parts: Mapping[Place, tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
     """One adapter for a tensor that holds several kernels side by side. Its rank is the sum of theirs."""
-    padded = [
-        np.concatenate([b if part == place.part else np.zeros_like(b) for part in range(place.parts)], -1)
-        for place, (_, b) in parts.items()
-    ]
+    padded = [joined({place: b}) for place, (_, b) in parts.items()]
     return np.concatenate([a for a, _ in parts.values()], -1), np.concatenate(padded, -2)
 
 
@@ -198,7 +221,7 @@ def _with_whole_experts(factors: Mapping[str, np.ndarray], types: Types, rank: i
     adapted = {name.rsplit(".", 2)[0] for name in factors}
     zeros = {}
     for name, kernel in types.items():
-        if kernel.ndim == 3 and name.rsplit(".", 2)[0] in adapted:
+        if kernel.ndim == 3 and name.endswith(".kernel") and name.rsplit(".", 2)[0] in adapted:
             (experts, inward, outward), layer = kernel.shape, name.removesuffix(".kernel")
             zeros[f"{layer}.lora_a"] = np.zeros((experts, inward, rank), np.float32)
             zeros[f"{layer}.lora_b"] = np.zeros((experts, rank, outward), np.float32)

@@ -87,7 +87,7 @@ class ModelSource:
         """Of its weights."""
         if self.manifest:
             return zlib.crc32(json.dumps(self.manifest.checksums, sort_keys=True).encode())
-        from jaxhp.models.hf.weights import fingerprint
+        from jaxhp.models.hf.tensors import fingerprint
 
         return (
             self.base.fingerprint() ^ self.adapter.fingerprint
@@ -159,12 +159,12 @@ def _whole_model(name: str, files: str) -> ModelSource:
     except InputError as error:
         raise InputError(f"{config}: {error}") from None
     provenance = Provenance(config=text_part(described))
-    if provenance["config"] != described:  # an adapter will fit the export of this part, and not the whole model
-        warn(f"{name} also reads images. Only its language model is loaded, and an export holds only that.")
-    elif is_folder(files):
+    if is_folder(files):
         provenance["name"] = os.path.abspath(os.path.expanduser(name))
     else:
         provenance["name"], provenance["revision"] = files.split("@")
+    if provenance["config"] != described or FAMILIES[settings["model.family"]].untouched:
+        provenance["origin"] = {"files": provenance["name"] if is_folder(files) else files, "config": described}
     if generation := read_optional(files, "generation_config.json"):
         provenance["generation"] = generation
     return ModelSource(name, settings, None, provenance, files=files)
@@ -173,7 +173,7 @@ def _whole_model(name: str, files: str) -> ModelSource:
 def _adapter(name: str, files: str) -> ModelSource:
     """As in transformers, a folder that holds a whole model beside the adapter is its own base."""
     from jaxhp.models.gpt import types_for
-    from jaxhp.models.hf.weights import has_weights
+    from jaxhp.models.hf.tensors import has_weights
     from jaxhp.run.load.adapter import TABLES, base_of, read_adapter
 
     config = read_optional(files, CONFIGS[1])

@@ -1,9 +1,17 @@
 """Where a model came from: what an export gives back of a Hugging Face model, and a fork's parent."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from jaxhp.base.files.hub import JsonObject
 from jaxhp.run.store.parent import Parent
+
+
+class Origin(TypedDict):
+    """A model whose files may hold more than the language model."""
+
+    files: str  # its folder, or its name at one commit
+    config: JsonObject  # its whole config.json
+    fingerprint: NotRequired[int]  # of a folder's weights
 
 
 class Provenance(TypedDict, total=False):
@@ -12,7 +20,8 @@ class Provenance(TypedDict, total=False):
     name: str  # of that model, while the weights that do not train are still its own
     revision: str  # the commit that a Hugging Face name stood for
     fingerprint: int  # of a folder's weights
-    config: JsonObject  # its config.json
+    config: JsonObject  # its config.json, or the language model's part of that
+    origin: Origin
     generation: JsonObject  # its generation_config.json
     context: int  # that the run would have had, where it chose a shorter one for its conversations
     parent: Parent

@@ -13,7 +13,7 @@ from jaxhp.engine.layout.partition import Partition
 from jaxhp.engine.layout.sizes import device_sizes, sum_bytes
 from jaxhp.engine.step.memory import state_memory, traced_memory
 from jaxhp.engine.step.traced import trace_step
-from jaxhp.layers.attention.kernels import Kernels, workspace_of
+from jaxhp.layers.attention.kernels import AttentionShape, Kernels, workspace_of
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.setup.model import BuiltModel
 from jaxhp.run.setup.own import OwnParts
@@ -24,14 +24,18 @@ ALLOWED = 0.85  # of the capacity, since the estimate may be too low
 
 
 def placed_model(recipe: Recipe, model: BuiltModel, kernels: Kernels) -> Placed:
-    """For the formulas of a model that has them, whose layers all have one kernel."""
-    kernel = next((kernel.name for kernel in kernels.values()), "blockwise")
-    return placed(recipe, recipe.layout, device_sizes(Partition(model.declared, recipe.layout)), kernel)
+    """For the formulas of a model that has them."""
+    return placed(recipe, recipe.layout, device_sizes(Partition(model.declared, recipe.layout)), kernels)
 
 
-def placed(recipe: Recipe, layout: Layout, held: DeviceSizes, kernel: str) -> Placed:
+def placed(recipe: Recipe, layout: Layout, held: DeviceSizes, kernels: Kernels) -> Placed:
+    names = {shape._replace(windows=()): kernel.name for shape, kernel in kernels.items()}
+
+    def kernel_of(shape: AttentionShape) -> str:
+        return names.get(shape._replace(windows=()), "blockwise")
+
     size, averages = jnp.dtype(recipe.compute).itemsize, bool(recipe.config.eval.average)
-    return Placed(layout, held, size, sum_bytes(layout), recipe.platform, kernel, averages)
+    return Placed(layout, held, size, sum_bytes(layout), recipe.platform, kernel_of, averages)
 
 
 def fit_microbatch(

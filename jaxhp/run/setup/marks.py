@@ -30,7 +30,7 @@ def marked(
     in_norms = {node.path for node in nodes if recognized.get(id(node.value)) in ELEMENTWISE}  # whatever their shape
     no_decay = in_norms | _covered(model, config.optimizer.no_decay, "optimizer.no_decay")
     frozen = _covered(model, config.freeze, "freeze")
-    frozen |= {name for name in declared if config.lora.rank and not is_adapter(name)}
+    frozen |= {name for name, one in declared.items() if not one.trains or (config.lora.rank and not is_adapter(name))}
     if frozen >= declared.keys():
         raise InputError("freeze covers every parameter that could train. Narrow its patterns.")
     declared = {name: replace(one, decays=name not in no_decay) for name, one in declared.items()}

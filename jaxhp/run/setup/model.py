@@ -27,7 +27,8 @@ from jaxhp.engine.cut import Cut, ModelCut, weight_names
 from jaxhp.engine.per_example.adapter import ExampleCut, SumOverExamples
 from jaxhp.engine.per_example.loss import Stepped, means_of
 from jaxhp.engine.task import Task
-from jaxhp.layers import Attention, AttentionShape, Logits
+from jaxhp.layers import AttentionShape, Logits
+from jaxhp.layers.attention.heads_layer import HeadsLayer
 from jaxhp.layers.attention.kernels import Kernel, Kernels
 from jaxhp.layers.lora import add_adapters
 from jaxhp.objectives.next_token import NextToken, window
@@ -86,7 +87,7 @@ class BuiltModel:
         if self._own.loss or not (text := self._recipe.model.text):
             return {}
         layers = {
-            path: one for path, one in layers_of(self.module) if isinstance(one, Attention) and not one.own_attend
+            path: one for path, one in layers_of(self.module) if isinstance(one, HeadsLayer) and not one.own_attend
         }
         shapes = {path: layer.shape(text.context, text.separate_documents) for path, layer in layers.items()}
         windows: dict[AttentionShape, set[int]] = {}

@@ -75,8 +75,9 @@ def _new_tokens(source: ModelSource, tokenizer: Tokenizer, corpus: Corpus, mesh:
     weights, whole = ModelWeights(source), jax.NamedSharding(mesh, jax.P())
     tables = {}
     for name in weights.stored.types.keys() & TABLES:
-        like = weights.stored.types[name].update(shape=(source.settings["model.vocab"], source.settings["model.width"]))
-        tables[name] = np.asarray(weights.read({name: like.update(sharding=whole)})[name])
+        stored = weights.stored.types[name]
+        like = stored.update(shape=(source.settings["model.vocab"], stored.shape[1]), sharding=whole)
+        tables[name] = np.asarray(weights.read({name: like})[name])
     return find_new_tokens(tables, source.tokenizer(None) or tokenizer, tokenizer, corpus.train)
 
 

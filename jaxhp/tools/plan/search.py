@@ -70,14 +70,14 @@ def search(recipe: Recipe, chip: Chip, devices: int, pinned: Flat) -> list[Candi
     batch, compute, costs = recipe.layout.batch, recipe.compute, recipe.costs
     assert costs, "the command takes no code of the user's"
     model, found = BuiltModel(recipe, BUILT_IN), []
-    (shape,) = set(model.attention().values())
+    shapes = set(model.attention().values())
     sizes: dict[tuple[MeshShape, int, bool, int], DeviceSizes] = {}
     for layout in _layouts(recipe, _meshes(devices, costs, pinned.get("mesh")), pinned):
         layout = replace(layout, attention=recipe.layout.attention)
         key = (layout.mesh, layout.interleave, layout.zero > 1, layout.unroll)
         if key not in sizes:
             sizes[key] = device_sizes(Partition(model.declared, layout))
-        there = placed(recipe, layout, sizes[key], kernel_on(chip, shape, layout, compute).name)
+        there = placed(recipe, layout, sizes[key], {shape: kernel_on(chip, shape, layout, compute) for shape in shapes})
         seconds = estimate_seconds(approximate_counts(costs, there), costs, there, chip, compute)
         memory = costs.memory(there)["total"]
         found.append(Candidate(layout, memory, seconds))
