@@ -31,7 +31,9 @@ def logits_of(folder, tokens):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_logits_are_transformers(family):
     expected = np.load(FOLDER / family / "outputs.npz")
-    np.testing.assert_allclose(logits_of(FOLDER / family / "model", expected["tokens"]), expected["logits"], atol=2e-5)
+    # With its four layers of unscaled scores, transformers' own logits are 4e-5 from those that it finds in float64.
+    bound = 1e-4 if family == "gemma4_text" else 2e-5
+    np.testing.assert_allclose(logits_of(FOLDER / family / "model", expected["tokens"]), expected["logits"], atol=bound)
 
 
 SEQUENCE, SELECTIVE = {"parallel.sequence": True}, {"parallel.recompute": "selective"}

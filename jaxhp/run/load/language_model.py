@@ -23,7 +23,7 @@ from jaxhp.core.parameters import parameters
 from jaxhp.core.protocols import Model
 from jaxhp.data.find.defaults import data_defaults, kinds_of
 from jaxhp.data.find.sources import open_windows
-from jaxhp.engine.layout.reshard import Read, read_stored
+from jaxhp.engine.layout.reshard import Read, Resharder, read_stored
 from jaxhp.models.architecture import resolve_architecture
 from jaxhp.models.gpt import types_of
 from jaxhp.run.load.completion import Completion
@@ -79,7 +79,8 @@ class LanguageModel:
         """
         program = self._program({"mesh": "1x1x1", "precision.compute": "float32"})
         with self._reading() as read:
-            return program.model.with_weights(optax.tree.cast(read(program.resharder.logical), jnp.float32))
+            weights = read(Resharder(program.task.partition, program.mesh).logical)
+        return program.model.with_weights(optax.tree.cast(weights, jnp.float32))
 
     @settings_restored()
     def evaluate(
