@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mesh", help="as for train [every device on data]")
     parser.add_argument("--compute", default="float32", choices=["float32", "float16", "bfloat16"], help="[float32]")
     parser.add_argument("--dtype", help="of bare token files [uint16]")
-    parser.add_argument("--field", help="of JSON Lines or Parquet [text]")
+    parser.add_argument("--field", help="the field or column that holds the text or the messages [text]")
     switch = argparse.BooleanOptionalAction
     parser.add_argument("--start-token", action=switch, help="begin each document with one [if the model expects one]")
     parser.add_argument("--separate-documents", action=switch, help="[as the run did; on for conversations]")

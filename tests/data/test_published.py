@@ -12,7 +12,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.dirfs import DirFileSystem
-from fsspec.implementations.local import LocalFileSystem
 
 from jaxhp.base.errors import InputError, RunError
 from jaxhp.base.files import remote
@@ -157,14 +156,6 @@ def test_json_lines_under_another_name_are_not_learned_as_text(tmp_path):
 def test_dolmas_headerless_npy_takes_the_given_dtype(tmp_path):
     tokens = np.arange(70_000, 70_100, dtype="<u4")
     assert ids(*files.dolma(tmp_path / "x", tokens), tokenizer="none", vocab=2**17, dtype="uint32") == tokens.tolist()
-
-
-@pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    """A folder that stands for `s3://bucket`. The real clients are tested in `tests/run/test_buckets.py`."""
-    (folder := tmp_path / "store/bucket").mkdir(parents=True)
-    monkeypatch.setattr(remote, "_filesystem", lambda _: DirFileSystem(str(folder.parent), LocalFileSystem()))
-    return folder
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/web", "s3://bucket/web/", "s3://bucket/web/*", "s3://bucket/**/part*"])

@@ -3,7 +3,7 @@
 import json
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxhp.base.errors import InputError
 from jaxhp.base.terminal import counted
+from jaxhp.data.chat.alpaca import with_messages
 from jaxhp.data.chat.messages import is_wanted, read_conversation
 from jaxhp.data.chat.plain import plain_renderings
 from jaxhp.data.chat.released import released_renderings
@@ -18,9 +19,10 @@ from jaxhp.data.chat.sequences import Sequences
 from jaxhp.data.chat.targets import Rendering
 from jaxhp.data.chat.template import ChatTemplate
 from jaxhp.data.find.kinds import Input
-from jaxhp.data.formats.fields import CONVERSATION_FIELDS, require_characters
+from jaxhp.data.formats.fields import CONVERSATION_FIELDS, is_alpaca, require_characters
+from jaxhp.data.formats.places import Place, Records
 from jaxhp.data.formats.reading import Reading
-from jaxhp.data.formats.records import Place, Records, records
+from jaxhp.data.formats.records import records
 from jaxhp.data.prepare.encoding import token_dtype
 from jaxhp.data.tokenizers.tokenizer import Tokenizer
 
@@ -60,12 +62,12 @@ def _described(left_out: Counter[str]) -> list[str]:
 
 
 def holds_conversations(source: Input, reading: Reading) -> bool | None:
-    """Whether the first record of a raw input is one. None if the file is empty."""
+    """Whether the first record of a raw input is one. None if the file is empty, or that record is unreadable."""
     if not source.has_fields:
         return False
     with suppress(InputError), closing(_records(source, reading, lambda _: None)) as lines:  # it is refused when read
         return next((reading.is_conversation(record) for _, record in lines), None)
-    return False
+    return None
 
 
 def _records(source: Input, reading: Reading, advance: Callable[[int], None]) -> Records:
@@ -86,15 +88,19 @@ class ConversationEncoding:
         self._left_out: Counter[str] = Counter()
 
     def __iter__(self) -> Iterator[np.ndarray]:
+        return (rendering.ids.astype(self.dtype) for _, rendering in self.sequences())
+
+    def sequences(self) -> Generator[tuple[Place, Rendering], None, None]:
+        """Each with the place of its record."""
         for source in self._inputs:
-            turns_before, left_out, first = len(self._ends), Counter[str](), None
+            turns_before, left_out_before, first = len(self._ends), self._left_out.copy(), None
             for place, record in _records(source, self._reading, self._advance):
                 with place.blamed():
-                    yield from self._encoded(record, left_out)
-                first = first or (place if left_out else None)
-            if first and left_out.total() > len(self._ends) - turns_before:
-                raise _mostly_left_out(first, left_out, len(self._ends) - turns_before)
-            self._left_out += left_out
+                    yield from ((place, rendering) for rendering in self._encoded(record))
+                first = first or (place if self._left_out.total() > left_out_before.total() else None)
+            left_out, kept = self._left_out - left_out_before, len(self._ends) - turns_before
+            if first and left_out.total() > kept:
+                raise _mostly_left_out(first, left_out, kept)
 
     @property
     def index(self) -> Index:
@@ -102,8 +108,7 @@ class ConversationEncoding:
         runs, ends = targets.reshape(-1, 2), np.array(self._ends)
         return Index(lengths, conversations, runs, self._unanswered, ends, self._left_out)
 
-    def _encoded(self, record: dict, left_out: Counter[str]) -> Iterator[np.ndarray]:
-        """Adds to `left_out` the turns that it cannot train on."""
+    def _encoded(self, record: dict) -> Iterator[Rendering]:
         renderings, tokens_before = self._renderings(record), self._tokens
         for ids, targets, ends in renderings:
             self._lengths.append(len(ids))
@@ -111,9 +116,9 @@ class ConversationEncoding:
             self._targets.extend(self._tokens + bound for run in targets for bound in run)
             self._ends.extend(self._tokens + end for end in ends)
             self._tokens += len(ids)
-            yield ids.astype(self.dtype)
+            yield Rendering(ids, targets, ends)
         lost = renderings.left_out if isinstance(renderings, Sequences) else Counter()
-        left_out.update(lost)
+        self._left_out.update(lost)
         if self._tokens > tokens_before:
             self.documents += 1
         elif not lost:
@@ -124,14 +129,16 @@ class ConversationEncoding:
         field = self._reading.field
         if not self._reading.is_conversation(record):
             raise ValueError(
-                "the file began with conversations, so each line needs messages, or prompt and completion, and no "
-                f"text in the field {field}."
+                "the file began with conversations, so each line needs messages, or prompt and completion, or "
+                f"instruction and output, and no text in the field {field}."
             )
         if self._reading.as_released:
             return released_renderings(record, self._template)
         require_characters(json.dumps(record, ensure_ascii=False, default=lambda _: None))
         if not is_wanted(record):
             return []
+        if is_alpaca(record, field):
+            record = with_messages(record)
         if (plain := plain_renderings(record, field, self._template)) is not None:
             return plain
         return Sequences(read_conversation(record, field, self._template), self._template)

@@ -14,7 +14,9 @@ Span = tuple[int, int]  # start and stop
 _RESULTS = ("tool", "function", "ipython")
 ROLES = ("system", "developer", "user", "assistant", *_RESULTS)
 REASONING = ("reasoning_content", "thinking", "reasoning")  # transformers takes each for the others
-_OTHER_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
+_OTHER_ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
+    ("gpt", "chatgpt", "bing", "bard", "model"), "assistant"
+)
 _MARKS = (*RECORD_MARKS, "training", "trainable", "loss", "loss_mask", "step_loss_mask", "loss_scale")
 _SPELLED = {"true": True, "false": False, "1": 1, "0": 0, "nan": None}  # as tables and pandas leave them
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")

@@ -4,6 +4,7 @@ import functools
 import glob
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -24,12 +25,14 @@ from jaxhp.data.find.kinds import (
     suffix_of,
 )
 from jaxhp.data.find.own_files import is_own
-from jaxhp.data.find.splits import named_splits, released_side_files, side_files
+from jaxhp.data.find.saved import Saved
+from jaxhp.data.find.splits import named_splits, released_side_files, side_files, training_splits, validation_splits
 
 Use = Literal["training", "validation", "any", "as released"]
 
 _LITTER = ("thumbs.db", "desktop.ini", "__pycache__")
 _NAMED = 8  # files that are left out, in a message
+_SPLITS_FOR = {"training": training_splits, "validation": validation_splits}
 
 
 def and_more(paths: Sequence[object]) -> str:
@@ -77,6 +80,8 @@ def find_inputs(
                 inputs.append(identify(found))
     if lack := _missing_parts([source.path for source in inputs]):  # a list or a glob may choose some on purpose
         note(lack)
+    if use == "as released":
+        return [replace(source, kind="text") if source.kind == "table" else source for source in inputs]
     return inputs
 
 
@@ -113,6 +118,12 @@ def _choose(
         note(f"{name} {reason}, so {_some(unwanted)} will be left out{of}")
         return sorted(set(paths) - set(unwanted), key=_natural)
 
+    saved = Saved(paths)
+    paths = saved.without_bookkeeping()
+    if len(unlisted := saved.unlisted(paths)) == len(paths):
+        raise InputError(f"{name} has no data, only the files that come with it. Check the path.")
+    paths = without(unlisted, "has files that save_to_disk does not list")
+    paths = without(saved.other_splits(paths, _SPLITS_FOR.get(use, list)), "has several splits", f" of {use}")
     sides = released_side_files(paths) if use == "as released" else side_files(paths)
     paths = without(sides, "has files that only come with the data")
     tokens = [path for path in paths if is_tokens(path)]
@@ -125,7 +136,7 @@ def _choose(
         paths = without(sorted(set(held) & set(paths), key=_natural), "has held-out parts", " of training")
     elif held:
         paths = without(training, "has a training part", " of validation")
-    return [identify(path) for path in paths]
+    return [identify(path) for path in saved.in_order(paths)]
 
 
 def _some(paths: Sequence[AnyPath]) -> str:

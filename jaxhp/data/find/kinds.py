@@ -17,13 +17,19 @@ from jaxhp.data.formats.token_files import INDEXES, beside, ending_of, index_of
 RECORD = "jaxhp-data.json"  # marks a prepared folder
 TOKENS = "tokens.bin"
 
-Kind = Literal["text", "jsonl", "parquet", "prepared", "bare", "llm.c", "megatron", "numpy", "datatrove"]
+Kind = Literal[
+    "text", "jsonl", "table", "parquet", "arrow", "prepared", "bare", "llm.c", "megatron", "numpy", "datatrove"
+]
 
 _COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 JSON_LINES = (".jsonl", ".jsonlines", ".jl", ".ndjson", ".json")
 PARQUET = (".parquet", ".parq", ".pq", ".pqt")
+TABLES = (".csv", ".tsv")
+ARROW = ".arrow"
+WITH_FIELDS = "JSON Lines, CSV, TSV, Parquet or Arrow"  # for messages
 _PICKLES = (".pkl", ".pickle", ".pt", ".pth")
-_PACKED = (".zip", ".tar", ".tgz", ".7z", ".arrow", ".pdf", ".docx")
+_PACKED = (".zip", ".tar", ".tgz", ".7z", ".pdf", ".docx")
+_WORKBOOKS = (".xlsx", ".xls", ".ods")
 _PART = re.compile(r"part-(\d+)-of-(\d+)")  # as `jaxhp prepare --part` names a folder
 # By the ending of a file that only describes the tokens beside it.
 _DATA_ENDINGS = {index: data for data, index in INDEXES.items()} | {".ds.metadata": ".ds", ".ds.loss": ".ds"}
@@ -42,7 +48,7 @@ class Input:
 
     @property
     def has_fields(self) -> bool:
-        return self.kind in ("jsonl", "parquet")
+        return self.kind in ("jsonl", "table", "parquet", "arrow")
 
 
 def part_name(number: int, count: int) -> str:
@@ -101,18 +107,20 @@ def _kind(path: AnyPath, size: int) -> Kind:
         raise InputError(f"{path} is a pickle, which could run code and is never loaded. Name the token files only.")
     if suffix in _PACKED:
         raise InputError(f"{path}: {suffix} files are not read. Convert it to text, JSON Lines or Parquet.")
-    is_plainly_named = is_url(path) and suffix in (*JSON_LINES, ".txt", *PARQUET)  # saves a request
+    if suffix in _WORKBOOKS:
+        raise InputError(f"{path}: {suffix} files are not read. Save the sheet as CSV, in UTF-8.")
+    is_plainly_named = is_url(path) and suffix in (*JSON_LINES, *TABLES, ARROW, ".txt", *PARQUET)  # saves a request
     if not is_tokens(path) and not is_plainly_named and token_files.is_parquet(path, size):
         return "parquet"
-    if not is_tokens(path) and suffix not in PARQUET:
-        return "jsonl" if suffix in JSON_LINES else "text"
+    if not is_tokens(path) and suffix not in (*PARQUET, ARROW):
+        return "jsonl" if suffix in JSON_LINES else "table" if suffix in TABLES else "text"
     if compression := ending_of(path, _COMPRESSED):
-        what = "Parquet" if suffix in PARQUET else "token"
+        what = "Parquet" if suffix in PARQUET else "Arrow" if suffix == ARROW else "token"
         tool = " with gunzip" if compression == ".gz" else ""
         raise InputError(f"{path} is a compressed {what} file, which cannot be read at random. Unpack it{tool}.")
     if is_index(path):
         raise InputError(f"{path} is an index, but its token file is not beside it. Copy both.")
-    return "parquet" if suffix in PARQUET else _token_kind(path, suffix)
+    return "parquet" if suffix in PARQUET else "arrow" if suffix == ARROW else _token_kind(path, suffix)
 
 
 def _token_kind(path: AnyPath, suffix: str) -> Kind:

@@ -16,7 +16,7 @@ from jaxhp.base.files.remote import AnyPath
 from jaxhp.base.terminal import warn
 from jaxhp.data.chat.conversations import Index
 from jaxhp.data.find.inputs import Use, and_more, find_inputs
-from jaxhp.data.find.kinds import Input, parts_beside, refuse_pointers
+from jaxhp.data.find.kinds import WITH_FIELDS, Input, parts_beside, refuse_pointers
 from jaxhp.data.find.splits import shared_depth
 from jaxhp.data.formats import token_files as formats
 from jaxhp.data.formats.disk import Array, edges
@@ -272,7 +272,7 @@ class _Opener:
 
 def _check(inputs: Sequence[Input], settings: DataSettings, tokenizer: Tokenizer | None) -> None:
     is_used = {"dtype": any(one.kind == "bare" for one in inputs), "field": any(one.has_fields for one in inputs)}
-    for key, what in {"dtype": "a bare token file", "field": "JSON Lines or Parquet"}.items():
+    for key, what in {"dtype": "a bare token file", "field": WITH_FIELDS}.items():
         if (value := getattr(settings, key)) != DataSettings.model_fields[key].default and not is_used[key]:
             raise InputError(f"data.{key} is {value!r}, but can have no effect: no input is {what}. Leave it out.")
     wholes: dict[AnyPath, str | None] = {}  # by the folder that holds the parts

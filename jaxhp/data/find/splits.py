@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from jaxhp.base.files.remote import AnyPath
-from jaxhp.data.find.kinds import JSON_LINES, PARQUET, suffix_of
+from jaxhp.data.find.kinds import ARROW, JSON_LINES, PARQUET, TABLES, suffix_of
 
 _HELD_OUT_WORDS = "val|valid|validation|test|testing|held[-_]?out|holdout"
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])")
@@ -15,6 +15,7 @@ _CARD = re.compile(r"(readme|licen[cs]e|copying|notice|citation|changelog|datash
 _BOOKKEEPING = re.compile(
     r"_success|_(common_)?metadata|(md5|sha\d+|check)sums?(\.txt)?|.*\.(md5|sha\d+|crc|png|jpe?g|gif)"
     r"|(dataset_(info|infos|dict)|state|croissant|metadata|stats|statistics|manifest)\.json"
+    r"|(metadata|stats|statistics|manifest)\.[ct]sv"
 )
 _TOOLS = (".py", ".sh", ".ipynb", ".yaml", ".yml", ".toml", ".cff", ".bib", ".log", ".svg", ".pdf")
 
@@ -23,8 +24,8 @@ def side_files(paths: Sequence[AnyPath]) -> list[AnyPath]:
     """Those that are about the data, such as a README, a script or a checksum. None, if nothing else is there."""
     others = [path for path in paths if not _BOOKKEEPING.fullmatch(path.name.lower())]
     suffixes = set(map(suffix_of, others))
-    has_parquet, has_lines = not suffixes.isdisjoint(PARQUET), not suffixes.isdisjoint(JSON_LINES)
-    kinds = (*_TOOLS, "", ".md") if has_parquet else _TOOLS if has_lines else ()
+    has_columns, has_lines = suffixes & {*PARQUET, ARROW}, suffixes & {*JSON_LINES, *TABLES}
+    kinds = (*_TOOLS, "", ".md") if has_columns else _TOOLS if has_lines else ()
     uncarded = [path for path in others if not _CARD.fullmatch(path.name.lower())]
     # Among texts, a README deep in the folders is one more text.
     top = shared_depth(path.parts for path in uncarded)
@@ -50,6 +51,17 @@ def named_splits(paths: Sequence[AnyPath]) -> tuple[list[AnyPath], list[AnyPath]
 
     training = [path for path, own in names.items() if any(map(_TRAINING.search, own)) and not is_held_out(own)]
     return training, [path for path, own in names.items() if is_held_out(own)]
+
+
+def training_splits(names: list[str]) -> list[str]:
+    """Of a DatasetDict's splits: those named for training, or else all that are not held out."""
+    named = [name for name in names if _TRAINING.search(name.lower())]
+    return named or [name for name in names if not _HELD_OUT.search(name.lower())]
+
+
+def validation_splits(names: list[str]) -> list[str]:
+    """Of a DatasetDict's splits: those that are held out, or else all."""
+    return [name for name in names if _HELD_OUT.search(name.lower()) and not _TRAINING.search(name.lower())] or names
 
 
 def released_side_files(paths: Sequence[AnyPath]) -> list[AnyPath]:

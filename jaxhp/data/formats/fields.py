@@ -1,16 +1,20 @@
 """What a record is, by its fields."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 MEDIA = ("image", "images", "videos", "audios")
 RECORD_MARKS = ("weight", "loss_weight", "train", "label")  # that keep a whole record out of the loss
 TOKEN_MASKS = ("completion_mask", "assistant_masks")
-CONVERSATION_FIELDS = (
-    *("messages", "conversations", "prompt", "completion", "system", "tools", "functions", "chat_template_kwargs"),
-    *("input_ids", "labels", "attention_mask", "seq_lengths", *TOKEN_MASKS, *RECORD_MARKS, *MEDIA),
+TEXTS = ("text", "system", "instruction", "input", "output")  # never a list, whatever they begin with
+LISTS = (  # or objects
+    *("messages", "conversations", "history", "tools", "functions", "chat_template_kwargs"),
+    *("input_ids", "labels", "attention_mask", "seq_lengths", *TOKEN_MASKS, *MEDIA),
 )
+CONVERSATION_FIELDS = ("prompt", "completion", "system", "instruction", "input", "output", *LISTS, *RECORD_MARKS)
+_WHOLE = ("messages", "conversations", "input_ids")  # each is a conversation by itself
 
 
 def is_conversation(record: dict, field: str) -> bool:
@@ -19,7 +23,15 @@ def is_conversation(record: dict, field: str) -> bool:
         return True
     if (value := record.get(field)) is not None:
         return has_messages(record, field) or (field == "input_ids" and isinstance(value, list))
-    return bool(record.keys() & {"messages", "conversations", "input_ids"}) or _is_pair(record)
+    return bool(record.keys() & _WHOLE) or _is_pair(record) or is_alpaca(record, field)
+
+
+def is_alpaca(record: dict, field: str) -> bool:
+    """Whether it has an instruction and an output, and no conversation in another form."""
+    if not record.keys() >= {"instruction", "output"} or has_messages(record, field):
+        return False
+    has_pair = record.get("completion") is not None and bool(record.get("prompt") or record["completion"])
+    return not has_pair and all(record.get(name) is None for name in _WHOLE)
 
 
 def messages_field(record: dict, field: str) -> str | None:
@@ -33,7 +45,11 @@ def messages_field(record: dict, field: str) -> str | None:
 
 def has_messages(record: dict, field: str) -> bool:
     value = record.get(field) if field == "text" else parsed(record.get(field))
-    return isinstance(value, list) and (field == "messages" or any(map(_is_message, value)))
+    return are_messages(value) or (field == "messages" and isinstance(value, list))
+
+
+def are_messages(value: object) -> bool:
+    return isinstance(value, list) and any(map(_is_message, value))
 
 
 def _is_pair(record: dict) -> bool:
@@ -55,6 +71,11 @@ def parsed(value: Any) -> Any:
 def shown(value: object, limit: int = 40) -> str:
     """A record's value, for a message. Parquet's may be of a type that JSON lacks."""
     return json.dumps(value, default=repr)[:limit]
+
+
+def quoted(names: Iterable[str]) -> str:
+    """A record's fields, for a message."""
+    return ", ".join(map(repr, names))[:120] or "none"
 
 
 def require_characters(text: str) -> None:

@@ -1,15 +1,17 @@
-"""The records of JSON Lines, of a JSON array and of Parquet."""
+"""The records of a file: JSON Lines, a JSON array, Parquet, Arrow or a table."""
 
-import contextlib
+import io
 import itertools
 import json
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxhp.base.errors import InputError, first_line
 from jaxhp.base.files.paths import reading
 from jaxhp.data.find.kinds import Input
 from jaxhp.data.formats.expansion import refuse_bomb
+from jaxhp.data.formats.places import Place, Records
+from jaxhp.data.formats.tables import table_records
 from jaxhp.data.formats.text_files import LONGEST_LINE, read_blocks
 
 if TYPE_CHECKING:
@@ -17,28 +19,7 @@ if TYPE_CHECKING:
 
 LONGEST_ARRAY = 2**28  # characters of a JSON array, which is parsed whole
 _ROWS, _BUFFER = 256, 2**20  # of Parquet that are decoded at a time, and the bytes that are read at a time
-
-
-class Place(NamedTuple):
-    """Where a record is."""
-
-    source: Input
-    unit: str  # line, item or row
-    number: int  # from 1
-
-    @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
-        """Turns a ValueError into a message with the file and the place."""
-        try:
-            yield
-        except ValueError as error:
-            raise self.error(str(error)) from None
-
-    def error(self, message: str) -> InputError:
-        return InputError(f"{self.source.path}, {self.unit} {self.number:,}: {message}")
-
-
-Records = Generator[tuple[Place, dict], None, None]
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # of Arrow
 
 
 def records(
@@ -47,14 +28,17 @@ def records(
     """Yields each record of a file.
 
     Args:
-      fields: those that are of use, or None for all. Parquet's other columns are not read, and are null.
+      fields: those that are of use, or None for all. Other columns may be left unread, and are then null.
       advance: is called with each number of bytes of the file that are done.
       decodes_json: whether Parquet's JSON type and maps give objects, and not their text and pairs.
     """
-    if source.kind == "parquet":
+    if source.kind in _COLUMNAR:
         yield from _rows(source, fields, advance, decodes_json)
         return
     blocks = read_blocks(source, advance)
+    if source.kind == "table":
+        yield from table_records(source, _numbered_lines(blocks), fields)
+        return
     first = next(blocks, "")
     is_array = first.lstrip().startswith("[") and ".json." in f"{source.path.name.lower()}."
     yield from (_items if is_array else _lines)(source, itertools.chain([first], blocks))
@@ -68,10 +52,13 @@ def parse_object(line: str) -> dict:
         raise ValueError(f"broken JSON ({cause}). Each line must be one whole object.") from None
 
 
+def _numbered_lines(blocks: Iterator[str]) -> Iterator[tuple[int, str]]:
+    # Not `splitlines`, which also breaks at characters that a JSON string or a cell may hold.
+    return enumerate((line for block in blocks for line in block.removesuffix("\n").split("\n")), 1)
+
+
 def _lines(source: Input, blocks: Iterator[str]) -> Records:
-    # Not `splitlines`, which also breaks at characters that a JSON string may hold.
-    lines = (line for block in blocks for line in block.removesuffix("\n").split("\n"))
-    for number, line in enumerate(lines, 1):
+    for number, line in _numbered_lines(blocks):
         place = Place(source, "line", number)
         if len(line) > LONGEST_LINE:
             raise place.error(
@@ -124,18 +111,50 @@ def _as_object(value: object, fix: str) -> dict:
     return value
 
 
-def _rows(source: Input, fields: Collection[str] | None, advance: Callable[[int], None], decodes_json: bool) -> Records:
-    import pyarrow as pa
+class _Batch(NamedTuple):
+    rows: "pa.RecordBatch"  # with the columns that are of use
+    names: list[str]  # of all columns
+    reached: int  # bytes of the file that are done with it
+
+
+def _parquet_batches(file: io.BufferedReader, size: int, fields: Collection[str] | None) -> Iterator[_Batch]:
     import pyarrow.parquet as pq
 
-    done = unpacked = 0
+    table = pq.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True)
+    names, done = table.schema_arrow.names, 0
+    columns = [name for name in names if fields is None or name in fields]
+    for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):
+        done += len(batch)
+        yield _Batch(batch, names, size * done // table.metadata.num_rows)
+
+
+def _arrow_batches(file: io.BufferedReader, size: int, fields: Collection[str] | None) -> Iterator[_Batch]:
+    import pyarrow as pa
+
+    for batch in pa.ipc.open_stream(file):
+        names = batch.schema.names
+        used = batch.select([number for number, name in enumerate(names) if fields is None or name in fields])
+        used.validate(full=True)  # the format has no checksum, and a damaged offset would be followed
+        for first in range(0, len(used), _ROWS):
+            yield _Batch(used.slice(first, _ROWS), names, file.tell())
+    file.seek(max(size - len(_END_OF_STREAM), 0))
+    if file.read() != _END_OF_STREAM:  # pyarrow takes a file that is cut between two batches for a whole one
+        raise pa.ArrowInvalid("it lacks the end of the stream")
+
+
+_COLUMNAR = {"parquet": ("Parquet", _parquet_batches), "arrow": ("an Arrow stream", _arrow_batches)}
+
+
+def _rows(source: Input, fields: Collection[str] | None, advance: Callable[[int], None], decodes_json: bool) -> Records:
+    import pyarrow as pa
+
+    form, batches = _COLUMNAR[source.kind]
+    done = unpacked = position = 0
     with reading(source.path), source.path.open("rb") as file:
         try:
-            table = pq.ParquetFile(file, buffer_size=_BUFFER, pre_buffer=False, page_checksum_verification=True)
-            names, rows = table.schema_arrow.names, table.metadata.num_rows
-            columns = [name for name in names if fields is None or name in fields]
-            for batch in table.iter_batches(_ROWS, columns=columns, use_threads=False):
-                advance(source.size * (done + len(batch)) // rows - source.size * done // rows)
+            for batch, names, reached in batches(file, source.size, fields):
+                advance(reached - position)
+                position = reached
                 kind = pa.struct(batch.schema) if decodes_json else None
                 for row in _as_python(batch, Place(source, "row", done + 1)):
                     done += 1
@@ -148,7 +167,7 @@ def _rows(source: Input, fields: Collection[str] | None, advance: Callable[[int]
             if getattr(error, "errno", None):  # the storage failed
                 raise
             raise InputError(
-                f"{source.path} is not Parquet, or is truncated or damaged after row {done:,} "
+                f"{source.path} is not {form}, or is truncated or damaged after row {done:,} "
                 f"({first_line(error, 160)}). Copy it again."
             ) from None
 

@@ -24,7 +24,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-LONGEST_LINE = 2**26  # characters of JSON Lines; a line is parsed whole
+LONGEST_LINE = 2**26  # characters in a line of JSON Lines or a row of a table, which is parsed whole
 _BLOCK = 2**16  # characters
 _READ_AHEAD = 2**17  # bytes that a decompressor may have read and not yet unpacked
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -46,12 +46,12 @@ _UNPACKERS: dict[str, tuple[str, Callable[..., Any]]] = {  # by suffix: the form
 
 
 def read_blocks(source: Input, advance: Callable[[int], None]) -> Iterator[str]:
-    """Yields the file's text in blocks. A block of JSON Lines ends with a whole line, unless that is too long."""
+    """Yields the file's text in blocks. A block of records ends with a whole line, unless that is too long."""
     with reading(source.path), source.path.open("rb") as disk, _open_text(source, disk) as text:
         packed = 0
         held: list[str] = []  # while it looks like a bomb, since tokenizing is far slower than unpacking
         while block := text.read(_BLOCK):
-            if source.kind == "jsonl":
+            if source.has_fields:
                 block += text.readline(LONGEST_LINE + 1)
             if "\0" in block:
                 raise _first_fault(source.path, text)
@@ -76,7 +76,7 @@ def _open_text(source: Input, disk: io.BufferedReader) -> Iterator[io.TextIOWrap
         head = binary.read(4)
         mark = next(mark for mark in _BYTE_ORDER_MARKS if head.startswith(mark))
         binary.seek(len(mark))
-        newline = None if source.kind == "jsonl" else ""  # a text's own line ends are part of its tokens
+        newline = None if source.has_fields else ""  # a text's own line ends are part of its tokens
         text = io.TextIOWrapper(binary, _BYTE_ORDER_MARKS[mark], newline=newline)
         try:
             yield text
