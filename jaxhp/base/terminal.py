@@ -4,6 +4,7 @@ What `say`, `warn` and `progress` write is a log, and is dropped if it cannot be
 has left must not stop a run from saving. What `answer` writes is a command's result, and its loss is an error.
 """
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -84,6 +85,10 @@ def answer(text: str, end: str = "\n") -> None:
             f"the result holds characters that standard output's encoding ({error.encoding}) lacks. "
             "Set PYTHONIOENCODING=utf-8:surrogateescape."
         ) from None
+
+
+def answers_in_colour() -> bool:
+    return Log(sys.stdout).isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

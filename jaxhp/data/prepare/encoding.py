@@ -52,6 +52,13 @@ def start_ids(tokenizer: Tokenizer, wanted: bool) -> tuple[int, ...]:
     return tokenizer.start if wanted else ()
 
 
+def with_start(ids: np.ndarray, start: tuple[int, ...], reading: Reading) -> np.ndarray:
+    """A document's first ids, after the start token unless they begin with it."""
+    if start and (reading.as_released or start[0] not in ids[:1].tolist()):
+        return np.concatenate([start, ids])
+    return ids
+
+
 class Encoding:
     """Iterates over the ids of `inputs`, with end-of-text between documents. Empty documents are left out.
 
@@ -67,7 +74,7 @@ class Encoding:
     ) -> None:
         self._inputs, self._tokenizer, self._reading, self._advance = inputs, tokenizer, reading, advance
         self.dtype = token_dtype(tokenizer)
-        self._start = np.array(start_ids(tokenizer, reading.start_token), self.dtype)
+        self._start = start_ids(tokenizer, reading.start_token)
         self._last: np.ndarray | None = None  # the ids that were given last
         self.documents = 0  # so far
 
@@ -100,8 +107,8 @@ class Encoding:
     def _joined(self, batch: _Batch, encoded: Future[list[np.ndarray]]) -> np.ndarray:
         parts = []
         for ids, (_, repeated, begins) in zip(encoded.result(), batch, strict=True):
-            if begins and len(self._start) and (self._reading.as_released or self._start[0] not in ids[:1]):
-                ids = np.concatenate([self._start, ids])
+            if begins:
+                ids = with_start(ids, self._start, self._reading)
             if begins and self._last is not None:
                 parts.append(np.array(separator(self._last, ids, self._tokenizer, self._reading), self.dtype))
             self._last = ids

@@ -89,7 +89,7 @@ def write_index(folder: Path, index: Index) -> None:
 
 
 def are_conversations(source: Input, options: Reading) -> bool | None:
-    """Whether an input of any kind holds conversations. None for an empty file, which may stand among either kind."""
+    """Whether an input of any kind holds conversations. None if it does not tell, as an empty file does not."""
     if source.kind == "prepared":
         return bool(read_record(source.path.parent).chat_template)
     return holds_conversations(source, options)
@@ -105,6 +105,12 @@ def all_conversations(inputs: Sequence[Input], options: Reading) -> bool:
             "only the files of one kind. Or, to train on both, give each its own entry and add --data.weights."
         )
     return True in first
+
+
+def no_examples(inputs: Sequence[Input], chat: bool) -> InputError:
+    lack = "conversation with an assistant turn to train on" if chat else "text"
+    others = ", nor has any other input" if inputs[1:] else ""
+    return InputError(f"{inputs[0].path} has no {lack}{others}. Check the path.")
 
 
 def template_identity(tokenizer: Tokenizer) -> str:

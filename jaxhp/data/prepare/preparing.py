@@ -35,6 +35,7 @@ from jaxhp.data.prepare.prepared import (
     TEXT_FORMAT,
     Record,
     all_conversations,
+    no_examples,
     read_prepared,
     read_record,
     template_identity,
@@ -82,9 +83,7 @@ def prepare(
             else:
                 record = _write(inputs, tokenizer, options, chat, folder, advance)
         if not record.tokens:
-            lack = "conversation with an assistant turn to train on" if chat else "text"
-            others = ", nor has any other input" if inputs[1:] else ""
-            raise InputError(f"{inputs[0].path} has no {lack}{others}. Check the path.")
+            raise no_examples(inputs, chat)
         if not chat and tokenizer.eot is None and record.documents > 1:
             warn(f"{tokenizer.name} has no end-of-text token, so nothing separates the documents")
         record = _describe(folder, dataclasses.replace(record, part_of=part_of), None)
