@@ -254,3 +254,9 @@ def test_a_run_that_learned_a_table_as_text_resumes_on_that_text(tmp_path, capsy
     settings = DataSettings(train=folder / name, validation_fraction=0)
     assert open_corpus(settings, load_tokenizer("bytes"), 4, 257, then).fingerprint == then
     assert "older reading" in capsys.readouterr().err
+
+
+def test_a_table_of_prompts_keeps_all_its_columns(tmp_path):
+    rows = [{"id": "007", "prompt": turns("a"), "tags": "[x]"}]
+    [source] = find_inputs([str(table(tmp_path / "a.csv", rows))], print)
+    assert [record for _, record in records(source, None, int)] == rows
