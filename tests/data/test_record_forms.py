@@ -224,7 +224,7 @@ def test_a_list_that_numpy_shortened_is_refused(tmp_path, learned):
 
 
 def test_a_row_past_the_limit_is_refused_before_the_rest_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "LONGEST_LINE", 1000)
+    monkeypatch.setattr(tables, "LONGEST_ROW", 1000)
     (tmp_path / "a.csv").write_text("text\n" + "short\n" * 500 + '"open\n' + "more\n" * 10**6)
     [source], read = find_inputs([str(tmp_path / "a.csv")], print), []
     with pytest.raises(InputError, match="line 502: the row is longer than the limit of 1,000"):

@@ -11,8 +11,8 @@ from jaxhp.data.find.kinds import Input
 from jaxhp.data.formats.cells import typed
 from jaxhp.data.formats.fields import CONVERSATION_FIELDS, quoted
 from jaxhp.data.formats.places import Place, Records
-from jaxhp.data.formats.text_files import LONGEST_LINE
 
+LONGEST_ROW = 2**24  # characters; a quote that is never closed makes one row of the rest of the file
 _SEPARATORS = ",;\t"
 _BLANK = f'{_SEPARATORS} "'  # all that an empty row may hold, whatever its separator
 _NO_SEPARATOR = "\0"  # for a table of one column, since no text has it
@@ -72,14 +72,14 @@ def _rows(source: Input, lines: Lines) -> Iterator[tuple[Place, list[str]]]:
         nonlocal place, length
         for number, line in lines:
             place = place if length else Place(source, "line", number)
-            if (length := length + len(line) + 1) > LONGEST_LINE:
+            if (length := length + len(line) + 1) > LONGEST_ROW:
                 raise place.error(
-                    f"the row is longer than the limit of {LONGEST_LINE:,} characters. "
+                    f"the row is longer than the limit of {LONGEST_ROW:,} characters. "
                     "Close its quotes, or save so long a document as a text file."
                 )
             yield f"{line}\n"
 
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))  # the module has one for the whole process
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))  # the module has one for the whole process
     is_spaced = all(name.startswith(" ") for name in first.split(separator)[1:] or [""])  # as in `prompt, completion`
     try:
         for cells in csv.reader(limited(), delimiter=separator, skipinitialspace=is_spaced, strict=True):

@@ -24,7 +24,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-LONGEST_LINE = 2**26  # characters in a line of JSON Lines or a row of a table, which is parsed whole
+LONGEST_LINE = 2**26  # characters of JSON Lines; a line is parsed whole
 _BLOCK = 2**16  # characters
 _READ_AHEAD = 2**17  # bytes that a decompressor may have read and not yet unpacked
 _GZIP_MAGIC = b"\x1f\x8b"
