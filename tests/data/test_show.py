@@ -69,11 +69,15 @@ def test_a_text_is_all_targets_with_its_start_and_its_end(show):
 
 
 def test_a_target_keeps_the_space_that_a_decoder_drops_at_the_start_of_a_text(show, tmp_path):
-    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    steps = [level, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]
-    vocab = byte_spec()["model"]["vocab"] | {"<|endoftext|>": 256}
-    model = byte_spec()["model"] | {"vocab": vocab}
-    name = tokenizer_file(tmp_path / "strips", model=model, decoder={"type": "Sequence", "decoders": steps})
+    def replacing(old, new):
+        return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    decoder = {"type": "Sequence", "decoders": [replacing("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}, strip]}
+    model = byte_spec()["model"]
+    model["vocab"] = model["vocab"] | {"<|endoftext|>": 256, "▁": 257}
+    llamas = {"model": model, "normalizer": replacing(" ", "▁"), "pre_tokenizer": None, "decoder": decoder}
+    name = tokenizer_file(tmp_path / "strips", **llamas)
     assert load_tokenizer(name).decode(load_tokenizer(name).encode(" b")) == "b"
     assert "target |  b<" in show([{"prompt": "a", "completion": " b"}], 1, "--tokenizer", name).out
 
