@@ -1,6 +1,6 @@
 """Gated DeltaNet, as Qwen3.5 has it, with the heads split over `tensor` and `context`."""
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -93,9 +93,9 @@ class GatedDeltaNet(Layer):
     @staticmethod
     def kept_bytes(heads: int, key_heads: int, key_width: int, value_width: int, size: int) -> float:
         """For one token's backward pass, in a compute dtype of that `size`."""
-        channels = 4 * key_heads * key_width + 10 * heads * value_width
-        states, triangles = heads * key_width * value_width / CHUNK, heads * CHUNK
-        return size * channels + (4 + size) * states + (8 + 2 * size) * triangles
+        channels = (4 * key_heads + 3 * heads) * key_width + 8 * heads * value_width
+        states, triangles = heads * key_width * value_width / CHUNK, 2 * (heads + key_heads) * CHUNK
+        return size * (channels + states + triangles)
 
     def _mix(self, qkv: list[Array], decay: Array, strength: Array, call: Call) -> Array:
         """On whole sequences of this device's heads. In generation they go on from the earlier calls'."""
@@ -134,12 +134,14 @@ def _taps(count: int, channels: int, rngs: nnx.Rngs | None) -> nnx.Param:
 @partial(jax.checkpoint, static_argnums=0)  # or its float32 values would be kept for the backward pass
 def _convolved(length: float | None, tail: Array, x: Array, kernel: Array, positions: Array) -> Array:
     """SiLU of a causal convolution within each document. `tail` precedes `x`. Each head is given that `length`."""
-    taps, inputs = kernel.reshape(-1, 1, 1, *x.shape[2:]), jnp.concatenate([tail, x], 1)
+    count, (batch, size) = len(kernel), x.shape[:2]
+    inputs = jnp.concatenate([tail, x], 1).reshape(batch, count - 1 + size, -1)
     terms = (
-        jnp.where(positions[..., None, None] >= len(taps) - 1 - first, inputs[:, first : first + x.shape[1]], 0) * tap
-        for first, tap in enumerate(taps)
+        jnp.where(positions[..., None] >= count - 1 - first, inputs[:, first : first + size], 0) * tap[None, None]
+        for first, tap in enumerate(kernel)
     )
-    y = jax.nn.silu(sum(terms))
+    summed = reduce(jnp.add, terms).astype(x.dtype)  # so that its gradient is stored as narrow
+    y = jax.nn.silu(summed.astype(jnp.float32)).reshape(x.shape)
     if length:
         y *= length * lax.rsqrt(jnp.square(y).sum(-1, keepdims=True) + 1e-6)
     return y.astype(x.dtype)

@@ -10,17 +10,16 @@ Within a chunk, each update depends linearly on the earlier ones, so all are fou
 Only the state passes from chunk to chunk.
 """
 
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jaxhp.core.weights import matmul, product
 
-CHUNK = 64  # positions
+CHUNK = 128  # positions
 
 
 def delta_rule(
@@ -48,49 +47,129 @@ def delta_rule(
     decayed, strength = chunked(decay, *groups).cumsum(-1), chunked(strength, *groups)
     document = chunked(starts.astype(jnp.int32), 1, 1).cumsum(-1)  # 0 for the one that began before the chunk
 
-    # What is left at each position of the state before the chunk, and of the update at each earlier position.
+    # What is left at each position of the state before the chunk, and at the chunk's end of each position's update.
     of_state = jnp.where(document == 0, jnp.exp(decayed), 0)
-    reaches = (document[..., :, None] == document[..., None, :]) & _triangle(size, 0)
-    of_update = jnp.exp(jnp.where(reaches, decayed[..., :, None] - decayed[..., None, :], -jnp.inf))
-    at_end = jnp.exp(jnp.where(reaches[..., -1, :], decayed[..., -1:] - decayed, -jnp.inf))
+    at_end = jnp.exp(jnp.where(document == document[..., -1:], decayed[..., -1:] - decayed, -jnp.inf))
+
+    def scaled(x: Array, factors: Array) -> Array:
+        return (x * factors[..., None]).astype(dtype)
 
     overlaps, scores = (matmul("nbhic,nbhjc->nbhij", one, k, dtype)[:, :, :, None] for one in (k, q))
-    mixing = _inverse(dtype, jnp.where(_triangle(size, -1), strength[..., None] * overlaps * of_update, 0))
-
-    def turn(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, Any]:
-        k, v, mixing, strength, of_state, at_end = chunk
-        rounded = state.astype(dtype)
-        recalled = matmul("bhic,bhgcv->bhgiv", k, rounded, dtype)
-        errors = (strength[..., None] * (v - of_state[..., None] * recalled)).astype(dtype)
-        updates = matmul("bhgij,bhgjv->bhgiv", mixing, errors, dtype)
-        written = matmul("bhic,bhgiv->bhgcv", k, (at_end[..., None] * updates).astype(dtype), jnp.float32)
-        return of_state[..., -1:, None] * state + written, (rounded, updates)
-
+    earlier = _faded(-1, overlaps, -strength, decayed, document)
+    keys = k[:, :, :, None]
+    values, recalling = _solve(earlier, (scaled(v, strength), scaled(keys, -strength * of_state)))
+    chunks = _Chunk(values, recalling, scaled(keys, at_end), of_state[..., -1:, None])
     if state is None:
         state = jnp.zeros_like(v, jnp.float32, (batch, *groups, channels, v.shape[-1]))
-    state, (states, updates) = lax.scan(turn, state, (k, v, mixing, strength, of_state, at_end))
-    y = of_state[..., None] * matmul("nbhic,nbhgcv->nbhgiv", q, states, dtype)
-    y += matmul("nbhgij,nbhgjv->nbhgiv", (scores * of_update).astype(dtype), updates, dtype)
-    y = jnp.moveaxis(y.astype(dtype), (0, 4), (1, 2))
+    state, (states, updates) = _in_turn(state, chunks)
+    y = matmul("nbhgic,nbhgcv->nbhgiv", scaled(q[:, :, :, None], of_state), states, dtype)
+    y += matmul("nbhgij,nbhgjv->nbhgiv", _faded(0, scores, jnp.ones_like(decayed), decayed, document), updates, dtype)
+    y = jnp.moveaxis(y, (0, 4), (1, 2))
     return y.reshape(batch, -1, groups[0] * groups[1], y.shape[-1])[:, :length], state
 
 
-def _triangle(size: int, diagonal: int) -> Array:
-    return jnp.tri(size, k=diagonal, dtype=bool)[None, None, None, None]
+class _Chunk(NamedTuple):
+    """Its updates are `values + recalling @ state`, and the next state is `kept * state + writing.T @ updates`."""
+
+    values: Array
+    recalling: Array
+    writing: Array
+    kept: Array
+
+
+Passed = tuple[Array, tuple[Array, Array]]  # the last state, and each chunk's first state and its updates
+
+
+@jax.custom_vjp
+def _in_turn(state: Array, chunks: _Chunk) -> Passed:
+    """Plain autodiff would keep float32 states, and find the chunks' gradients in small products inside the loop."""
+
+    def turn(state: Array, chunk: _Chunk) -> Passed:
+        rounded = state.astype(chunk.values.dtype)
+        updates = chunk.values + product("bhgic,bhgcv->bhgiv", chunk.recalling, rounded, rounded.dtype)
+        written = product("bhgic,bhgiv->bhgcv", chunk.writing, updates, jnp.float32)
+        return chunk.kept * state + written, (rounded, updates)
+
+    return lax.scan(turn, state, chunks)
+
+
+def _in_turn_forward(state: Array, chunks: _Chunk) -> tuple[Passed, Any]:
+    passed = _in_turn(state, chunks)
+    return passed, (chunks.recalling, chunks.writing, chunks.kept, *passed[1])
+
+
+def _in_turn_backward(saved: Any, d_passed: Passed) -> tuple[Array, _Chunk]:
+    (recalling, writing, kept, states, updates), (d_last, d_each) = saved, d_passed
+    dtype = states.dtype
+
+    def turn(d_next: Array, chunk: Any) -> Any:
+        recalling, writing, kept, d_state, d_updates = chunk
+        rounded = d_next.astype(dtype)
+        d_updates += product("bhgic,bhgcv->bhgiv", writing, rounded, dtype)
+        recalled = product("bhgic,bhgiv->bhgcv", recalling, d_updates, dtype)
+        return kept * d_next + d_state + recalled, (rounded, d_updates)
+
+    d_first, (d_nexts, d_updates) = lax.scan(turn, d_last, (recalling, writing, kept, *d_each), reverse=True)
+    return d_first, _Chunk(
+        values=d_updates,
+        recalling=product("nbhgiv,nbhgcv->nbhgic", d_updates, states, dtype),
+        writing=product("nbhgiv,nbhgcv->nbhgic", updates, d_nexts, dtype),
+        kept=(d_nexts.astype(jnp.float32) * states).sum((-2, -1), keepdims=True),
+    )
+
+
+_in_turn.defvjp(_in_turn_forward, _in_turn_backward)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _inverse(dtype: DTypeLike, below: Array) -> Array:
-    """`inv(identity + below)`, of what lies below the diagonal. Its backward pass is only two products."""
-    identity = jnp.zeros_like(below) + jnp.eye(below.shape[-1])[None, None, None, None]
-    if below.shape[-1] == 1:
-        return identity.astype(dtype)
-    return lax.linalg.triangular_solve(below, identity, left_side=True, lower=True, unit_diagonal=True).astype(dtype)
+def _faded(diagonal: int, pairs: Array, rows: Array, decayed: Array, document: Array) -> Array:
+    """`pairs[i, j] * rows[i]`, times what is left at i of an update at j. It is 0 above that `diagonal`.
+
+    Plain autodiff would pass several float32 arrays of this size through memory.
+    """
+    return (pairs * rows[..., None] * _left(diagonal, decayed, document)).astype(pairs.dtype)
 
 
-def _inverse_backward(dtype: DTypeLike, inverse: Array, dy: Array) -> tuple[Array]:
-    left = product("nbhgji,nbhgjk->nbhgik", inverse, dy, dtype)
-    return (-product("nbhgik,nbhgjk->nbhgij", left, inverse, dtype).astype(jnp.float32),)
+def _left(diagonal: int, decayed: Array, document: Array) -> Array:
+    below = jnp.tri(decayed.shape[-1], k=diagonal, dtype=bool)[None, None, None, None]
+    reaches = below & (document[..., :, None] == document[..., None, :])
+    return jnp.exp(jnp.where(reaches, decayed[..., :, None] - decayed[..., None, :], -jnp.inf))
 
 
-_inverse.defvjp(lambda dtype, below: (_inverse(dtype, below),) * 2, _inverse_backward)
+def _faded_backward(diagonal: int, saved: tuple[Array, ...], dy: Array) -> tuple[Array, Array, Array, None]:
+    pairs, rows, decayed, document = lax.optimization_barrier(saved)
+    weighed = dy * _left(diagonal, decayed, document)
+    d_rows = (weighed * pairs).sum(-1)
+    d_decayed = d_rows * rows - (weighed * pairs * rows[..., None]).sum(-2)
+    return (weighed * rows[..., None]).sum(3, keepdims=True).astype(pairs.dtype), d_rows, d_decayed, None
+
+
+_faded.defvjp(lambda diagonal, *inputs: (_faded(diagonal, *inputs), inputs), _faded_backward)
+
+Sides = tuple[Array, ...]
+
+
+@jax.custom_vjp
+def _solve(below: Array, sides: Sides) -> Sides:
+    """`inv(identity - below) @ side` for each, where `below` lies below the diagonal. It is inverted in float32."""
+    return _solve_forward(below, sides)[0]
+
+
+def _solve_forward(below: Array, sides: Sides) -> tuple[Sides, tuple[Array, Sides]]:
+    wide = -below.astype(jnp.float32)
+    inverse = jnp.zeros_like(wide) + jnp.eye(below.shape[-1])[None, None, None, None]
+    if below.shape[-1] > 1:
+        inverse = lax.linalg.triangular_solve(wide, inverse, left_side=True, lower=True, unit_diagonal=True)
+    inverse = inverse.astype(below.dtype)
+    solved = tuple(product("nbhgij,nbhgjc->nbhgic", inverse, side, side.dtype) for side in sides)
+    return solved, (inverse, solved)
+
+
+def _solve_backward(saved: tuple[Array, Sides], d_solved: Sides) -> tuple[Array, Sides]:
+    inverse, solved = saved
+    d_sides = tuple(product("nbhgij,nbhgic->nbhgjc", inverse, one, one.dtype) for one in d_solved)
+    terms = (product("nbhgic,nbhgjc->nbhgij", *pair, inverse.dtype) for pair in zip(d_sides, solved, strict=True))
+    return reduce(jnp.add, terms), d_sides
+
+
+_solve.defvjp(_solve_forward, _solve_backward)

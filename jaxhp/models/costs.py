@@ -14,7 +14,7 @@ from jaxhp.models.architecture import Architecture
 from jaxhp.models.shapes import BlockShape, mixer_of
 
 LEAST_POSITIONS = 2048  # of a sequence on one device; the context axis is not searched for shorter runs of them
-DELTA_PASSES = 8  # over what a delta layer keeps
+DELTA_PASSES = 12  # over what a delta layer keeps
 
 
 class _Activations(NamedTuple):

@@ -1,7 +1,7 @@
 """Writes this folder with transformers: a tiny random model of each family, and its logits, loss and gradients.
 
-The gradients are saved as the weights of a second model. The loss is that of packed rows, each of whose documents transformers is
-given alone. Needs the `bench` extra.
+The gradients are saved as the weights of a second model. The loss is that of packed rows, each of whose documents
+transformers is given alone. Needs the `bench` extra.
 """
 
 import copy
