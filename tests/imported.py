@@ -1,6 +1,7 @@
 """Programs and weights of a model in Hugging Face's format."""
 
 import jax
+import numpy as np
 
 import jaxhp
 from jaxhp.base.config.flat import build
@@ -25,3 +26,12 @@ def weights_of(folder):
 def trained(weights):
     """Without those that transformers holds as buffers."""
     return {name: array for name, array in weights.items() if not name.endswith(("gain.value", "choice_bias"))}
+
+
+def assert_same_logits(theirs, ours):
+    """Of a model in PyTorch, and of a folder as jaxhp loads it."""
+    import torch
+
+    tokens = np.random.default_rng(0).integers(32, size=(2, 12))
+    expected = jax.jit(lambda module: module(tokens))(jaxhp.load(ours).module)
+    np.testing.assert_allclose(theirs.eval()(torch.tensor(tokens)).logits.detach(), expected, atol=1e-4, rtol=0)

@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import numpy as np
 import pytest
 
@@ -11,7 +10,7 @@ from jaxhp.data.tokenizers.spec import byte_spec
 from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from tests import chats, runs, tiny
 from tests.data.files import corpus
-from tests.imported import program_of, weights_of
+from tests.imported import assert_same_logits, program_of, weights_of
 from tests.models.test_families import FAMILIES
 
 pytestmark = pytest.mark.slow
@@ -153,12 +152,6 @@ def test_packed_conversations_give_the_loss_and_gradients_of_each_alone(transfor
         tiny.assert_same_gradients(gradients, weights_of(tmp_path / "gradients"))
 
 
-def assert_same_logits(torch, theirs, ours):
-    tokens = np.random.default_rng(0).integers(32, size=(2, 12))
-    expected = jax.jit(lambda module: module(tokens))(jaxhp.load(ours).module)
-    np.testing.assert_allclose(theirs.eval()(torch.tensor(tokens)).logits.detach(), expected, atol=1e-4, rtol=0)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_reads_the_config_that_jaxhp_writes_for_a_model_of_its_own(
     transformers, torch, make, tmp_path, family
@@ -168,7 +161,7 @@ def test_transformers_reads_the_config_that_jaxhp_writes_for_a_model_of_its_own(
     model = jaxhp.load(tmp_path / "model")
     model._source.provenance.clear()
     export = model.export(tmp_path / "export")
-    assert_same_logits(torch, transformers.AutoModelForCausalLM.from_pretrained(export), make.HERE / family / "model")
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(export), make.HERE / family / "model")
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -186,5 +179,5 @@ def test_an_adapter_gives_the_merged_logits_in_peft(transformers, torch, tmp_pat
     run = jaxhp.train(jaxhp.Config(init=base, lora=lora, out=tmp_path / "run", **settings)).out
     assert runs.metrics(run)[-1]["grad_norm"] > 0
     adapter, merged = (jaxhp.load(run).export(tmp_path / f"{a}", adapter=a) for a in (True, False))
-    assert_same_logits(torch, peft.AutoPeftModelForCausalLM.from_pretrained(adapter), run)
-    assert_same_logits(torch, transformers.AutoModelForCausalLM.from_pretrained(merged), run)
+    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), run)
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(merged), run)

@@ -68,7 +68,8 @@ def _changed(original: JsonObject, arch: Architecture) -> JsonObject:
     if _ropes(was) == _ropes(arch):
         return original | {key: value for key, value in changes.items() if key not in rope.KEYS}
     kept = {key: value for key, value in original.items() if key not in rope.KEYS}
-    return kept | changes | {key: value for key, value in after.items() if "rope" in key}
+    # Transformers' YaRN fails on the null `head_dim` that it saves.
+    return kept | changes | {key: value for key, value in after.items() if "rope" in key or key == "head_dim"}
 
 
 def _written(arch: Architecture, family: Family, in_rope: JsonObject) -> JsonObject:

@@ -73,7 +73,7 @@ class Export:
         layers: defaultdict[str, dict[Place, str]] = defaultdict(dict)  # ours, by their module and the place in it
         for layer in [name.removesuffix(".lora_a") for name in factors if name.endswith(".lora_a")]:
             place = self._places[f"{layer}.kernel"]
-            if not place.key.endswith(".weight"):
+            if self._types[f"{layer}.kernel"].ndim == 3 and not self._family.experts.in_peft:
                 raise InputError(
                     f"the run has adapters on {self._family.name}'s experts, which jaxhp cannot write in peft's form. "
                     "Export it merged, or for a new run name other layers with --lora.targets."

@@ -74,7 +74,8 @@ MIXTRAL = Family(
             "gate": "block_sparse_moe.experts.{expert}.w1",
             "down": "block_sparse_moe.experts.{expert}.w2",
             "up": "block_sparse_moe.experts.{expert}.w3",
-        }
+        },
+        in_peft=True,
     ),
 )
 

@@ -5,7 +5,8 @@ from dataclasses import replace
 from jaxhp.base.config.families.llama import LLAMA, MISTRAL
 from jaxhp.base.config.families.record import FULL, LINEAR, SLIDING, ExpertNames, Family, Traits, full_every, keys_like
 
-EXPERTS = ExpertNames(singly={layer: f"mlp.experts.{{expert}}.{layer}_proj" for layer in ("gate", "up", "down")})
+_SINGLY = {layer: f"mlp.experts.{{expert}}.{layer}_proj" for layer in ("gate", "up", "down")}
+EXPERTS = ExpertNames(singly=_SINGLY, in_peft=True)
 
 QWEN2 = Family(
     "qwen2",
@@ -102,7 +103,7 @@ QWEN3_5_MOE = replace(
         **{f"mlp.shared.{layer}": f"mlp.shared_expert.{layer}_proj" for layer in ("gate", "up", "down")},
         "mlp.shared_gate": "mlp.shared_expert_gate",
     },
-    experts=EXPERTS,
+    experts=ExpertNames(singly=_SINGLY),
 )
 
 FAMILIES = QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, QWEN3_5_MOE

@@ -57,6 +57,7 @@ class ExpertNames:
 
     fused: str = "mlp.experts"  # the module of `gate_up_proj` and `down_proj`
     singly: Mapping[str, str] | None = None  # the usual form, if there is one: a module for each expert and layer
+    in_peft: bool = False  # it takes adapters for experts that come `singly`. For other families it ignores them
     interleaved: bool = False  # fused kernels are [expert, input, output], with the columns of gate and up in turn
 
 
