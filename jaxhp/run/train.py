@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jaxhp.base.config.flat import flag, given
 from jaxhp.base.config.settings import Config
 from jaxhp.base.config.yaml_file import as_config
-from jaxhp.base.errors import InputError, Interrupted, RunError, require_extra
+from jaxhp.base.errors import InputError, Interrupted, RunError
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.host import settings_restored
 from jaxhp.base.runtime.launch import start_runtime
@@ -29,7 +29,9 @@ from jaxhp.run.store import metrics_file
 from jaxhp.run.store.failure import failure_at, refuse_failed
 from jaxhp.run.store.retention import require_room
 from jaxhp.run.store.run_directory import RunDirectory
-from jaxhp.run.store.tensorboard import events
+from jaxhp.run.trackers import clients
+from jaxhp.run.trackers.tracker import Outcome
+from jaxhp.run.trackers.tracking import Tracking, catch_up, tracked
 
 if TYPE_CHECKING:  # these load Flax, which a refusal of bad input should not wait for
     import optax
@@ -127,8 +129,8 @@ def train(
     with cluster.watched(config.distributed.timeout), muted(not cluster.leads()):
         with cluster.no_timeout():  # it may tokenize
             job = set_up(given(config), own)
-            if job.recipe.config.tensorboard:
-                require_extra("tensorboardX", "plot")
+            if cluster.leads():
+                clients.require_clients(clients.chosen(job.recipe.config))
         with cluster.no_timeout():
             require_same_job(job.recipe, job.corpus, job.tokenizer)
             from jaxhp.run.setup.program import Program
@@ -185,6 +187,8 @@ def _train_in(
         refuse_failed(directory, manifest)
         refuse_what_is_not_done(job, manifest)
     if start.step >= config.steps:
+        if cluster.leads():
+            catch_up(directory, config)
         advice = _to_go_on(directory, job.recipe, start.step)
         say(f"The run in {directory.path} is finished, at step {start.step}. {advice}")
         return start.step, start.state
@@ -210,12 +214,15 @@ def _train_in(
     hooks = [one for one in callbacks if isinstance(one, Hook)]
     with deferred_signals() as received, directory.followed():
         while True:
-            with _opened(directory, job, start) if cluster.leads() else nullcontext() as record:
+            with _opened(directory, job, start) if cluster.leads() else nullcontext() as tracking:
                 cluster.exchange()
-                recorders = [record, *filter(callable, callbacks)] if record else []
+                recorders = [directory.append_metrics, tracking.check, *filter(callable, callbacks)] if tracking else []
                 saver = Saver(job, directory, checkpointer, start)
                 loop = Loop(job, program, saver, start, recorders, hooks, received, failure)
                 loop.run()
+                if tracking:
+                    is_finished = loop.step >= config.steps and not loop.rollback
+                    tracking.outcome = Outcome.FINISHED if is_finished else Outcome.STOPPED
             if not loop.rollback:
                 break
             rollbacks = [*loop.watch.record["rollbacks"], loop.rollback]
@@ -256,8 +263,8 @@ def _to_go_on(directory: RunDirectory, recipe: Recipe, step: int) -> str:
 
 
 @contextmanager
-def _opened(directory: RunDirectory, job: Job, start: "Start") -> Iterator[Callable[[metrics_file.Line], None]]:
-    """Brings the directory to the step that the run goes on from. Yields a function that records a step."""
+def _opened(directory: RunDirectory, job: Job, start: "Start") -> Iterator[Tracking]:
+    """Brings the directory to the step that the run goes on from, and has the trackers follow it."""
     for step, why in sorted(start.set_aside.items(), reverse=True):
         directory.make_way(directory.checkpoint(step), why)
     directory.write_settings(job.recipe.in_force())
@@ -271,13 +278,7 @@ def _opened(directory: RunDirectory, job: Job, start: "Start") -> Iterator[Calla
     directory.publish()
     if logged < start.step:
         warn(f"{directory.metrics.name} has no lines for steps {logged + 1} to {start.step}; they cannot be recovered.")
-    with events(directory.tensorboard if job.recipe.config.tensorboard else None, start.step + 1) as write_events:
-
-        def record(line: metrics_file.Line) -> None:
-            with directory.writing(directory.metrics):
-                metrics_file.append(directory.metrics, line)
-                write_events(line)
-
-        yield record
-    with suppress(RunError):  # the events are whole only now, and nothing else has changed since the last save
+    with tracked(directory, job.recipe.config, logged) as tracking:
+        yield tracking
+    with suppress(RunError):  # a profile may have been written since the last save
         directory.publish()

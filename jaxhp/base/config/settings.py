@@ -476,7 +476,10 @@ class Config(Section):
         FREE, anew=rules.on_fork, names="model",
     )  # fmt: skip
     freeze: Texts = setting([], "layer types or path patterns that do not train", BINDS_TRAINED, older=[])
-    tensorboard: bool = setting(False, "also write TensorBoard events", FREE)
+    trackers: Annotated[list[Literal["tensorboard", "wandb", "trackio", "mlflow"]], BeforeValidator(_listed)] = setting(
+        [], "also send settings and metrics to these: tensorboard, wandb, trackio, mlflow", FREE
+    )
+    tensorboard: bool = setting(False, "short for --trackers tensorboard", FREE)
     profile: bool = setting(False, "write a trace of a few steps", NOT_STORED)
     model: ModelSettings = section(ModelSettings, replaced_by=ANY_MODEL)
     batch: BatchSettings = section(BatchSettings)

@@ -9,12 +9,14 @@ CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
 FROZEN = "frozen"
+TENSORBOARD = "tensorboard"
+TRACKERS = "trackers"
 LOCK = ".lock"
 # The settings that every run's config.yaml holds, and a hand-written one hardly would.
 ALWAYS_STORED = {"mesh", "batch.local", "batch.micro", "batch.accumulation", "precision.compute"}
 
 _PART = re.compile(
-    r"config\.yaml|parent\.json|metrics(\.unsaved.*)?\.jsonl|checkpoints|frozen|tokenizer|tensorboard|profile"
+    r"config\.yaml|parent\.json|metrics(\.unsaved.*)?\.jsonl|checkpoints|frozen|tokenizer|tensorboard|trackers|profile"
 )
 
 

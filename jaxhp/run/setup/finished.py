@@ -9,7 +9,7 @@ from jaxhp.run.setup.job import Job
 from jaxhp.run.store.manifest import Manifest
 
 # They say how long the run is, or what is recorded of it.
-_LEAVE_THE_WEIGHTS = ("steps", "tensorboard", "checkpoint.", "eval.", "data.cache")
+_LEAVE_THE_WEIGHTS = ("steps", "trackers", "tensorboard", "checkpoint.", "eval.", "data.cache")
 
 
 def refuse_what_is_not_done(job: Job, manifest: Manifest) -> None:

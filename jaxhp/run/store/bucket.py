@@ -27,7 +27,8 @@ from jaxhp.run.store.lease import Lease
 from jaxhp.run.store.manifest import MANIFEST
 
 _LEASE = ".lease"
-_FETCHED = re.compile(r"config.*\.yaml|parent\.json.*|metrics.*\.jsonl|tokenizer")  # the small files that a run reads
+# The small files that a run reads.
+_FETCHED = re.compile(r"config.*\.yaml|parent\.json.*|metrics.*\.jsonl|tokenizer|trackers")
 
 
 class Bucket(Backend[RemotePath]):

@@ -56,7 +56,6 @@ class RunDirectory:
         self.unsaved_metrics = local / "metrics.unsaved.jsonl"
         self.parent = local / "parent.json"
         self.tokenizer = local / "tokenizer"
-        self.tensorboard = local / "tensorboard"
 
     @property
     def path(self) -> AnyPath:
@@ -112,6 +111,10 @@ class RunDirectory:
     def read_metrics(self) -> Iterator[metrics_file.Line]:
         self._backend.refresh()
         yield from metrics_file.read(self.metrics)  # a generator, so that the backend's files live as long as it does
+
+    def append_metrics(self, line: metrics_file.Line) -> None:
+        with self.writing(self.metrics):
+            metrics_file.append(self.metrics, line)
 
     def steps(self) -> list[int]:
         """The steps that have a whole checkpoint, oldest first."""
