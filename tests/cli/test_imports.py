@@ -11,7 +11,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 # Where it is not the package's name.
-MODULE_OF = {"orbax_checkpoint": "orbax", "ruamel.yaml": "ruamel", "backports.zstd": "backports"}
+MODULE_OF = {
+    "orbax_checkpoint": "orbax",
+    "ruamel.yaml": "ruamel",
+    "backports.zstd": "backports",
+    "mlflow_skinny": "mlflow",
+}
+TRACKERS = ["tensorboard", "wandb", "trackio", "mlflow"]
 
 
 def declared(extras):
@@ -36,7 +42,8 @@ def imported(folder):
 
 
 @pytest.mark.parametrize(
-    ("folder", "extras"), [("jaxhp", ["plot"]), ("scripts", ["plot", "bench"]), ("tests", ["plot", "bench", "dev"])]
+    ("folder", "extras"),
+    [("jaxhp", ["plot", *TRACKERS]), ("scripts", ["plot", "bench"]), ("tests", ["plot", "bench", "dev", *TRACKERS])],
 )
 def test_every_import_is_declared(folder, extras):
     own = {"jaxhp", "tests", "examples", *(path.stem for path in (ROOT / "scripts").iterdir())}
