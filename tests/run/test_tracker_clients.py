@@ -48,11 +48,15 @@ def wait_for(tracker, step):
     receipt = Path(f"run/trackers/{tracker}.json")
     wait_until(lambda: receipt.exists() and json.loads(receipt.read_text())["step"] >= step)
 
+def workers(tracker=""):
+    children = Path("/proc/thread-self/children").read_text().split()
+    mark = f'"tracker": "{tracker}'
+    return [int(child) for child in children if mark in Path(f"/proc/{child}/cmdline").read_text()]
+
 def signal_workers(number):
-    for task in Path("/proc/self/task").iterdir():
-        for child in (task / "children").read_text().split():
-            if b"trackers.worker" in Path(f"/proc/{child}/cmdline").read_bytes():
-                os.kill(int(child), number)
+    assert workers()
+    for worker in workers():
+        os.kill(worker, number)
 """
 
 pytestmark = pytest.mark.slow
@@ -145,7 +149,9 @@ def test_trackers_that_fail_or_hang_stop_nothing_and_are_sent_the_finished_run_l
     said = host.run(f"""server, unanswered, mended = socket.create_server(("127.0.0.1", 9101)), [], dict(os.environ)
 os.environ.update(WANDB_MODE="online", MLFLOW_TRACKING_URI="http://127.0.0.1:9101", NETRC="none", WANDB_API_KEY="")
 tracking.PATIENCE_SECONDS = 5
-train(steps=20, trackers={APPENDING}, at={{19: lambda: (unanswered.append(server.accept()), wait_for("trackio", 19))}})
+def let_them_start():
+    unanswered.append(server.accept()), wait_for("trackio", 1), wait_until(lambda: not workers("wandb"))
+train(steps=20, trackers={APPENDING}, at={{19: let_them_start}})
 
 os.environ.update(mended), os.remove("trackio-data/ours.db")
 tracking.PATIENCE_SECONDS = 60
