@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -167,7 +167,7 @@ def _train_in(
     """Returns the step that the run has reached, and its state."""
     with cluster.no_timeout():
         from jaxhp.run.load.starting import first_weights, rounds_at_random
-        from jaxhp.run.loop.loop import Loop
+        from jaxhp.run.loop.loop import Loop, Recorder
         from jaxhp.run.loop.rollback import rolled_back, what_is_kept
         from jaxhp.run.loop.saver import Saver
         from jaxhp.run.setup.code import code_of
@@ -211,12 +211,13 @@ def _train_in(
     failure = cluster.exchange(failure_at(directory, manifest) if manifest else None)[0]
     if failure:
         warn(f"the run has failed, unless its next steps work: {failure['cause']}")
+    functions = [one for one in callbacks if callable(one)]
     hooks = [one for one in callbacks if isinstance(one, Hook)]
     with deferred_signals() as received, directory.followed():
         while True:
             with _opened(directory, job, start) if cluster.leads() else nullcontext() as tracking:
                 cluster.exchange()
-                recorders = [directory.append_metrics, tracking.check, *filter(callable, callbacks)] if tracking else []
+                recorders: list[Recorder] = [partial(_record, directory, tracking), *functions] if tracking else []
                 saver = Saver(job, directory, checkpointer, start)
                 loop = Loop(job, program, saver, start, recorders, hooks, received, failure)
                 loop.run()
@@ -260,6 +261,12 @@ def _to_go_on(directory: RunDirectory, recipe: Recipe, step: int) -> str:
         return f"To go on: {_command(directory, recipe)} " + " ".join(f"{flag(key)} {steps}" for key in keys)
     asks = [f"{key}={steps}" for key in keys] + ["a schedule that lasts as long"] * ("optimizer" in recipe.own)
     return f"To go on: {_command(directory, recipe)}, {' and '.join(asks)}."
+
+
+def _record(directory: RunDirectory, tracking: Tracking, line: metrics_file.Line) -> None:
+    with directory.writing(directory.metrics):
+        metrics_file.append(directory.metrics, line)
+    tracking.check(line["step"])
 
 
 @contextmanager

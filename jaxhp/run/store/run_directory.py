@@ -112,10 +112,6 @@ class RunDirectory:
         self._backend.refresh()
         yield from metrics_file.read(self.metrics)  # a generator, so that the backend's files live as long as it does
 
-    def append_metrics(self, line: metrics_file.Line) -> None:
-        with self.writing(self.metrics):
-            metrics_file.append(self.metrics, line)
-
     def steps(self) -> list[int]:
         """The steps that have a whole checkpoint, oldest first."""
         with reading(self.checkpoints), suppress(FileNotFoundError, NotADirectoryError):

@@ -9,7 +9,6 @@ from jaxhp.base.config.settings import Config
 from jaxhp.base.errors import InputError, RunError, first_line
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import remark, warn
-from jaxhp.run.store.metrics_file import Line
 from jaxhp.run.store.run_directory import RunDirectory
 from jaxhp.run.trackers.clients import chosen
 from jaxhp.run.trackers.process import WorkerProcess
@@ -111,9 +110,9 @@ class Tracking:
     step: int  # of the last line in metrics.jsonl
     outcome: Outcome = Outcome.FAILED
 
-    def check(self, line: Line) -> None:
-        """Call it with each line, once that is in metrics.jsonl."""
-        self.step = line["step"]
+    def check(self, step: int) -> None:
+        """Call it after each step, once its line is in metrics.jsonl."""
+        self.step = step
         for supervisor in self.supervisors:
             supervisor.check()
 
@@ -151,7 +150,7 @@ def _supervised(directory: RunDirectory, supervisors: Sequence[Supervisor], step
             stack.enter_context(closing(supervisor)).reopen(step)
         directory.publish()
         try:
-            tracking.check({"step": step})
+            tracking.check(step)
             yield tracking
         finally:
             for supervisor in supervisors:
