@@ -56,7 +56,6 @@ class RunDirectory:
         self.unsaved_metrics = local / "metrics.unsaved.jsonl"
         self.parent = local / "parent.json"
         self.tokenizer = local / "tokenizer"
-        self.tensorboard = local / "tensorboard"
 
     @property
     def path(self) -> AnyPath:
