@@ -102,7 +102,7 @@ def _some(rng: random.Random, features: list[tuple[float, Flat]]) -> Flat:
 
 def _gpt(rng: random.Random, folder: Path) -> tuple[Flat, dict[str, str], dict[str, Any], Axes]:
     family = rng.choice(sorted(FAMILIES))
-    has_experts = family in ("mixtral", "qwen3_moe") or rng.random() < 0.15
+    has_experts = "experts" in FAMILIES[family].keys or rng.random() < 0.15
     choices = [[], [], [], ["tensor"], ["pipe"], ["context"], ["pipe", "tensor"], ["expert"] if has_experts else []]
     axes = dict.fromkeys(rng.choice(choices), 2)
     settings: Flat = {
@@ -129,13 +129,16 @@ def _gpt(rng: random.Random, folder: Path) -> tuple[Flat, dict[str, str], dict[s
             (0.4, {"model.dropout": 0.1}),
             (0.15, {"model.z_loss": 1e-3}),
             (0.3, {"model.tie_embeddings": False}),
-            (0.4 * (family != "gpt2"), {"model.kv_heads": axes.get("tensor", 1)}),
+            (0.4 * (family not in ("gpt2", "deepseek_v3")), {"model.kv_heads": axes.get("tensor", 1)}),
             (0.25, {"parallel.recompute": rng.choice(["selective", "full"])}),
             (0.2, {"parallel.unroll": 1}),
             (0.4 * ("tensor" in axes), {"parallel.sequence": True}),
         ],
     )
-    if rng.random() < 0.1 and not settings.keys() & {"model.sliding_window", "data.separate_documents"}:
+    settings |= _of_family(rng, family, settings)
+    has_plain_attention = family not in ("gpt_oss", "deepseek_v3")
+    is_masked = settings.keys() & {"model.sliding_window", "data.separate_documents"}
+    if rng.random() < 0.1 and has_plain_attention and not is_masked:
         return (
             settings,
             {"attention": "rotary"},
@@ -143,6 +146,16 @@ def _gpt(rng: random.Random, folder: Path) -> tuple[Flat, dict[str, str], dict[s
             axes,
         )
     return settings, {}, {}, axes
+
+
+def _of_family(rng: random.Random, family: str, settings: Flat) -> Flat:
+    """Some of the settings that only it has."""
+    last = settings["model.layers"] - 1
+    options = {"delta_pattern": "DA", "latent_query_width": 16, "dense_layers": last, "keys_as_values": True}
+    options |= {"layer_input_width": 8, "logit_cap": 5, "residual_scale": 0.22, "logit_divisor": 8}
+    options |= {} if "model.sliding_window" in settings else {"shared_kv_layers": last}
+    own = FAMILIES[family].settings
+    return _some(rng, [(0.6, {f"model.{key}": value}) for key, value in options.items() if key in own])
 
 
 def _own_model(rng: random.Random) -> tuple[Flat, dict[str, str], dict[str, Any], Axes]:

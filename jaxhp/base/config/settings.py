@@ -299,7 +299,7 @@ class Config(Section):
     )  # fmt: skip
     freeze: Texts = setting([], "layer types or path patterns that do not train", BINDS_TRAINED, older=[])
     trackers: Annotated[list[Literal["tensorboard", "wandb", "trackio", "mlflow"]], BeforeValidator(_listed)] = setting(
-        [], "also send settings and metrics to these: tensorboard, wandb, trackio, mlflow", FREE
+        [], "also send settings and metrics to these: tensorboard, wandb, trackio, mlflow", FREE, older=[]
     )
     tensorboard: bool = setting(False, "short for --trackers tensorboard", FREE)
     profile: bool = setting(False, "write a trace of a few steps", NOT_STORED)
