@@ -298,7 +298,7 @@ class Config(Section):
         FREE, anew=rules.on_fork, names="model",
     )  # fmt: skip
     freeze: Texts = setting([], "layer types or path patterns that do not train", BINDS_TRAINED, older=[])
-    trackers: Annotated[list[Literal["tensorboard", "wandb", "trackio", "mlflow"]], BeforeValidator(_listed)] = setting(
+    trackers: Annotated[list[Literal["tensorboard", "wandb", "trackio", "mlflow"]], BeforeValidator(as_list)] = setting(
         [], "also send settings and metrics to these: tensorboard, wandb, trackio, mlflow", FREE, older=[]
     )
     tensorboard: bool = setting(False, "short for --trackers tensorboard", FREE)
