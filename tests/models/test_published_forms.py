@@ -23,9 +23,11 @@ make, peft = pytest.importorskip("tests.models.families.make"), pytest.importors
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 16}
 QWEN_VISION |= {"patch_size": 2, "num_position_embeddings": 4}
+UNIFIED_VISION = {"mm_embed_dim": 8, "output_proj_dims": 8, "mm_posemb_size": 4, "patch_size": 2}
 WRAPPERS = {
     "gemma3_text": ("gemma3", VISION | {"image_size": 8, "patch_size": 2}, {"mm_tokens_per_image": 4}),
     "gemma4_text": ("gemma4", VISION | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4}, {}),
+    "gemma4_unified_text": ("gemma4_unified", UNIFIED_VISION, {}),
     "ministral3": ("mistral3", VISION | {"image_size": 8, "patch_size": 2}, {"tie_word_embeddings": False}),
     "qwen3_5_text": ("qwen3_5", QWEN_VISION, {}),
     "qwen3_5_moe_text": ("qwen3_5_moe", QWEN_VISION, {}),

@@ -88,6 +88,7 @@ FAMILIES |= {
     | KEYS_AS_VALUES
     | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 4},
+    "gemma4_unified_text": GEMMA4 | KEYS_AS_VALUES,
     "deepseek_v3": {
         "num_key_value_heads": 4,
         "q_lora_rank": 10,

@@ -1,5 +1,6 @@
 """Gemma 3 and Gemma 4."""
 
+from dataclasses import replace
 from typing import Any
 
 from jaxhp.base.config.families.llama import LLAMA, MISTRAL
@@ -136,4 +137,13 @@ GEMMA4 = Family(
     untouched=r".*\.self_attn\.[kv]_(proj|norm)\.weight",  # of the layers that reuse keys and values
 )  # fmt: skip
 
-FAMILIES = GEMMA3, GEMMA4
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    model_type="gemma4_unified_text",
+    class_name="Gemma4UnifiedForCausalLM",
+    wrapper="gemma4_unified",
+    keys=keys_like(GEMMA4.keys, max_context=262144, sliding_window=1024),
+    derived={setting: GEMMA4.derived[setting] for setting in ("full_head_width", "full_kv_heads")},
+)
+
+FAMILIES = GEMMA3, GEMMA4, GEMMA4_UNIFIED
