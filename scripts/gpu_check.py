@@ -29,7 +29,8 @@ from jaxhp.base.config.chips import peak_flops
 from jaxhp.base.config.flat import build
 from jaxhp.base.errors import first_line
 from jaxhp.base.runtime.flags import user_text
-from jaxhp.models.architecture import resolve_architecture
+from jaxhp.models.counts import token_flops
+from jaxhp.models.resolve import resolve_architecture
 
 ROOT = Path(__file__).parents[1]
 PARTS = ["124M", "tests", "experts", "generation", "exact", "1.3B", "sweep"]
@@ -129,7 +130,7 @@ def whole_run(machine: Machine, model: str, settings: str = "", xla_flags: str =
     peak = peak_flops(machine.kind, COMPUTE)
     return {
         "tokens/s": round(rate),
-        "utilisation": peak and round(rate * resolve_architecture(config.model, None).token_flops() / peak, 3),
+        "utilisation": peak and round(rate * token_flops(resolve_architecture(config.model, None)) / peak, 3),
         "kernel": kernel,
         "microbatch": config.batch.micro,
         "last loss": lines[-1]["loss"],

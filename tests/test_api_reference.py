@@ -22,12 +22,12 @@ PUBLIC = {name: getattr(jaxhp, name) for name in jaxhp.__all__ if name != "layer
 PUBLIC |= {f"layers.{name}": getattr(jaxhp.layers, name) for name in jaxhp.layers.__all__}
 PUBLIC |= {returned.__name__: returned for returned in (Result, Verification, Replay, LanguageModel)}
 
-CALL_FOR_USERS = {"training", "step", "positions", "dropout", "report"}
+CALL_FOR_USERS = {"training", "step", "layer", "positions", "dropout", "report"}
 USED_BY_THE_TRAINER = {
     "CustomGPT": {"replaced", "builder"},
     "Call": {*vars(jaxhp.Call), *jaxhp.Call.__annotations__} - CALL_FOR_USERS,
     "Max": {"largest"},
-    "Attention": {"implementation", "shape"},
+    "GatedDeltaNet": {"kept_bytes"},
     "AttentionShape": {"key_heads", "kept_bytes", "workspace_bytes"},
     "Embed": {"dtype"},
     "Experts": {"rows", "arrivals"},
@@ -35,6 +35,8 @@ USED_BY_THE_TRAINER = {
     "Logits": {"chunks"},
 }
 FOR_THE_ENGINE = {
+    "fp32_params",
+    "takes_adapter",
     "has_loops",
     "runs_user_code",
     "wraps_module",

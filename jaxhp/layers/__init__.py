@@ -12,14 +12,14 @@ from jaxhp.layers.embed import Embed
 from jaxhp.layers.experts import Experts
 from jaxhp.layers.linear import Linear
 from jaxhp.layers.logits import Logits
-from jaxhp.layers.mlp import MLP
+from jaxhp.layers.mlp import MLP, ClampedSwiGLU
 from jaxhp.layers.norms import Gain, LayerNorm, RMSNorm
 from jaxhp.layers.per_example import PerExample
 from jaxhp.layers.routers import GroupedRouter, NormedRouter, Router
 from jaxhp.layers.vocabulary import PositionEmbedding, TokenEmbedding
 
 __all__ = [
-    "MLP", "Attention", "AttentionShape", "Embed", "Experts", "Gain", "GatedDeltaNet", "GroupedRouter",
+    "MLP", "Attention", "AttentionShape", "ClampedSwiGLU", "Embed", "Experts", "Gain", "GatedDeltaNet", "GroupedRouter",
     "LatentAttention", "LayerNorm", "Linear", "Logits", "NormedRouter", "PerExample", "PositionEmbedding", "RMSNorm",
     "Router", "TokenEmbedding",
 ]  # fmt: skip

@@ -137,7 +137,8 @@ def _convolved(length: float | None, tail: Array, x: Array, kernel: Array, posit
     count, (batch, size) = len(kernel), x.shape[:2]
     inputs = jnp.concatenate([tail, x], 1).reshape(batch, count - 1 + size, -1)
     terms = (
-        jnp.where(positions[..., None] >= count - 1 - first, inputs[:, first : first + size], 0) * tap[None, None]
+        jnp.where(positions[..., None] >= count - 1 - first, inputs[:, first : first + size], 0).astype(jnp.float32)
+        * tap[None, None]
         for first, tap in enumerate(kernel)
     )
     summed = reduce(jnp.add, terms).astype(x.dtype)  # so that its gradient is stored as narrow

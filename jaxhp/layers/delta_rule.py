@@ -52,7 +52,7 @@ def delta_rule(
     at_end = jnp.exp(jnp.where(document == document[..., -1:], decayed[..., -1:] - decayed, -jnp.inf))
 
     def scaled(x: Array, factors: Array) -> Array:
-        return (x * factors[..., None]).astype(dtype)
+        return (x.astype(jnp.float32) * factors[..., None]).astype(dtype)
 
     overlaps, scores = (matmul("nbhic,nbhjc->nbhij", one, k, dtype)[:, :, :, None] for one in (k, q))
     earlier = _faded(-1, overlaps, -strength, decayed, document)
@@ -107,14 +107,14 @@ def _in_turn_backward(saved: Any, d_passed: Passed) -> tuple[Array, _Chunk]:
         rounded = d_next.astype(dtype)
         d_updates += product("bhgic,bhgcv->bhgiv", writing, rounded, dtype)
         recalled = product("bhgic,bhgiv->bhgcv", recalling, d_updates, dtype)
-        return kept * d_next + d_state + recalled, (rounded, d_updates)
+        return kept * d_next + d_state.astype(jnp.float32) + recalled.astype(jnp.float32), (rounded, d_updates)
 
     d_first, (d_nexts, d_updates) = lax.scan(turn, d_last, (recalling, writing, kept, *d_each), reverse=True)
     return d_first, _Chunk(
         values=d_updates,
         recalling=product("nbhgiv,nbhgcv->nbhgic", d_updates, states, dtype),
         writing=product("nbhgiv,nbhgcv->nbhgic", updates, d_nexts, dtype),
-        kept=(d_nexts.astype(jnp.float32) * states).sum((-2, -1), keepdims=True),
+        kept=(d_nexts.astype(jnp.float32) * states.astype(jnp.float32)).sum((-2, -1), keepdims=True),
     )
 
 
@@ -127,7 +127,7 @@ def _faded(diagonal: int, pairs: Array, rows: Array, decayed: Array, document: A
 
     Plain autodiff would pass several float32 arrays of this size through memory.
     """
-    return (pairs * rows[..., None] * _left(diagonal, decayed, document)).astype(pairs.dtype)
+    return (pairs.astype(jnp.float32) * rows[..., None] * _left(diagonal, decayed, document)).astype(pairs.dtype)
 
 
 def _left(diagonal: int, decayed: Array, document: Array) -> Array:
@@ -138,9 +138,9 @@ def _left(diagonal: int, decayed: Array, document: Array) -> Array:
 
 def _faded_backward(diagonal: int, saved: tuple[Array, ...], dy: Array) -> tuple[Array, Array, Array, None]:
     pairs, rows, decayed, document = lax.optimization_barrier(saved)
-    weighed = dy * _left(diagonal, decayed, document)
-    d_rows = (weighed * pairs).sum(-1)
-    d_decayed = d_rows * rows - (weighed * pairs * rows[..., None]).sum(-2)
+    weighed, wide = dy.astype(jnp.float32) * _left(diagonal, decayed, document), pairs.astype(jnp.float32)
+    d_rows = (weighed * wide).sum(-1)
+    d_decayed = d_rows * rows - (weighed * wide * rows[..., None]).sum(-2)
     return (weighed * rows[..., None]).sum(3, keepdims=True).astype(pairs.dtype), d_rows, d_decayed, None
 
 

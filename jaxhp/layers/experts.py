@@ -138,7 +138,9 @@ class Experts(MLP):
     def _shared_answer(self, x: Array, call: Call) -> Array:
         assert self.shared
         y = self.shared(x, call)
-        return y * jax.nn.sigmoid(self.shared_gate(x)) if self.shared_gate else y
+        return (
+            y.astype(jnp.float32) * jax.nn.sigmoid(self.shared_gate(x).astype(jnp.float32)) if self.shared_gate else y
+        )
 
     def _is_dropped(self, asks: Array, call: Call) -> Array:
         """A sequence's tokens queue in order of position, so that no token's fate depends on a later one."""

@@ -1,6 +1,7 @@
 """The MLP, with its hidden width split over `tensor`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import jax
@@ -17,13 +18,21 @@ from jaxhp.core.weights import Weight
 from jaxhp.layers.dense import Dense, residual_of, widest
 
 Map = Callable[[Array], Array]
-Activation = Map | tuple[Map, Map]  # a pair is for the gate, and for what it multiplies
 
-# gpt-oss's
-CLAMPED_SWIGLU: tuple[Map, Map] = (
-    lambda gate: jax.nn.silu(1.702 * jnp.minimum(gate, 7)) / 1.702,
-    lambda up: jnp.clip(up, -7, 7) + 1,
-)
+
+@dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's activation, for a gated MLP: `(up + 1) * gate * sigmoid(alpha * gate)`, of clamped inputs."""
+
+    limit: float = 7.0
+    alpha: float = 1.702
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        gate = jnp.minimum(gate, self.limit)
+        return (jnp.clip(up, -self.limit, self.limit) + 1) * gate * jax.nn.sigmoid(self.alpha * gate)
+
+
+Activation = Map | ClampedSwiGLU
 
 
 class MLP(Layer):
@@ -33,7 +42,7 @@ class MLP(Layer):
       width: the size of the input's and the output's last dimension.
       hidden: the hidden width, which the `tensor` axis must divide.
       activation: a function of one number. It is applied to each hidden value, in float32. A gated MLP also takes
-        a pair, of which the second is applied to `up(x)`.
+        a `ClampedSwiGLU`.
       gated: compute `down(activation(gate(x)) * up(x))` instead. With `jax.nn.silu` that is SwiGLU.
       use_bias: whether the products have biases.
       std, out_std: the initial deviation of `up` and `gate`, and of `down`. By default, 1 over the inputs' root.
@@ -55,7 +64,7 @@ class MLP(Layer):
         out_std: float | None = None,
         rngs: nnx.Rngs | None = None,
     ) -> None:
-        if isinstance(activation, tuple) and not gated:
+        if isinstance(activation, ClampedSwiGLU) and not gated:
             raise InputError("the MLP's activation is for a gated one, but it has no gate. Choose another.")
         inward = partial(self._dense, use_bias, width**-0.5 if std is None else std, rngs)
         self.up = inward(width=width, hidden=hidden)
@@ -85,10 +94,11 @@ class MLP(Layer):
 
 def is_known(function: Activation) -> bool:
     """Whether it is JAX's or ours, and so reads no parameter."""
-    return any(getattr(function, "func", function) is known for known in (*vars(jax.nn).values(), CLAMPED_SWIGLU))
+    plain = getattr(function, "func", function)
+    return isinstance(function, ClampedSwiGLU) or any(plain is known for known in vars(jax.nn).values())
 
 
-def gate_with(function: Activation, x: Array, gate: Array) -> Array:
+def gate_with(function: Map, x: Array, gate: Array) -> Array:
     """`x * function(gate)` in the gate's dtype, for a function of JAX's. It keeps no float32 array but its inputs."""
     return _activate(function, gate.dtype, x, gate)
 
@@ -97,9 +107,8 @@ def _activation(function: Activation, dtype: DTypeLike, up: Array, gate: Array |
     """In float32: GELU's cube overflows float16 at 41."""
     # Shown one number at a time, the function cannot notice which part of the hidden width this device holds.
     wide = up.astype(jnp.float32)
-    if isinstance(function, tuple):
-        function, of_up = function
-        wide = jnp.vectorize(of_up)(wide)
+    if isinstance(function, ClampedSwiGLU):
+        return function(gate.astype(jnp.float32), wide).astype(dtype)  # type: ignore[union-attr]
     function = jnp.vectorize(function)
     return (function(wide) if gate is None else wide * function(gate.astype(jnp.float32))).astype(dtype)
 

@@ -1,18 +1,26 @@
 """The shape of the model, with every blank filled."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Literal, NamedTuple
 
-from jaxhp.base.arithmetic import round_up
 from jaxhp.base.config.families import FAMILIES, FamilyName
-from jaxhp.base.config.families.record import Traits, yarn_growth
-from jaxhp.base.config.model_settings import ModelSettings
-from jaxhp.base.errors import InputError
-from jaxhp.core.outline import RopeScaling, vocabulary
-from jaxhp.models.checks import check
-from jaxhp.models.shapes import BlockShape, block_flops, block_shapes
+from jaxhp.base.config.families.record import Traits
+from jaxhp.core.outline import Rope, RopeScaling
+
+
+class BlockShape(NamedTuple):
+    """What may differ from one block to the next."""
+
+    mixer: Literal["attention", "latent", "delta"]
+    window: int | None
+    rope: Rope | None
+    head_width: int
+    kv_heads: int
+    keys_as_values: bool
+    sharing: Literal["keeps", "reuses"] | None  # its keys and values, for or from other blocks with its window
+    mlp_width: int  # 0 if it has only experts
+    has_experts: bool
 
 
 @dataclass(frozen=True)
@@ -83,77 +91,43 @@ class Architecture:
 
     @cached_property
     def blocks(self) -> tuple[BlockShape, ...]:
-        return block_shapes(self)
-
-    def layer_flops(self) -> tuple[int, int]:
-        """Of one token's forward pass through an average block: its dense products, and its causal attention."""
-        dense, attention = zip(*(block_flops(self, block) for block in self.blocks), strict=True)
-        return sum(dense) // self.layers, sum(attention) // self.layers
-
-    def token_flops(self, frozen: bool = False) -> int:
-        """What training on one token needs, forward and backward, with nothing computed twice.
-
-        With `frozen` weights, as under LoRA, a dense product's backward pass is one product and not two.
-        """
-        dense, attention = self.layer_flops()
-        passes = 2 if frozen else 3
-        return passes * (self.layers * dense + 2 * self.width * self.vocab) + 3 * self.layers * attention
+        return _block_shapes(self)
 
 
-def resolve_architecture(
-    model: ModelSettings, tokenizer_vocab: int | None, separate_documents: bool = False
-) -> Architecture:
-    vocab = vocabulary(model, tokenizer_vocab)
-    if model.rope_scaling.kind == "yarn" and "original_context" not in model.rope_scaling.model_fields_set:
-        raise InputError(
-            "YaRN needs the context that the model had before. Give --model.rope-scaling.original-context."
-        )
-    filled: dict[str, Any] = model.model_dump() | blanks(model) | model.model_dump(exclude_none=True)
-    scaling = {key: filled.pop(f"rope_scaling.{key}") for key in ("attention_factor", "query_growth")}
-    scaling |= filled["rope_scaling"]
-    filled |= {"vocab": vocab, "rope_scaling": RopeScaling(**scaling) if model.rope_scaling.kind else None}
-    arch = Architecture(**filled, separate_documents=separate_documents)
-    check(arch, has_own_head_width=bool(model.head_width))
-    return arch
+def _block_shapes(arch: Architecture) -> tuple[BlockShape, ...]:
+    blocks = [_shape(arch, layer) for layer in range(arch.layers)]
+    last_owners = {block.window: layer for layer, block in enumerate(blocks) if not block.sharing}
+    for window in {block.window for block in blocks if block.sharing} & last_owners.keys():
+        blocks[last_owners[window]] = blocks[last_owners[window]]._replace(sharing="keeps")
+    return tuple(blocks)
 
 
-def blanks(model: ModelSettings) -> dict[str, Any]:
-    """The value of each setting that follows from the others when it is left unset."""
-    family, scaling = FAMILIES[model.family], model.rope_scaling
-    head_width, is_latent = model.head_width or model.width // model.heads, "latent_width" in family.settings
-    # A gated MLP has three matrices instead of two; 8/3 keeps the parameter count.
-    mlp_width = round_up(8 * model.width, 3 * 64) // 3 if family.traits.gated else 4 * model.width
-    expert_width = model.expert_width or model.mlp_width or mlp_width
-    return {
-        "kv_heads": model.heads,
-        "head_width": model.width // model.heads,
-        "score_width": head_width,
-        "qk_norm": False,
-        "window_pattern": "S",
-        "activation": "silu",
-        "mlp_width": mlp_width,
-        "max_context": model.context,
-        "attention_dropout": model.dropout,
-        "rope_pattern": "R",
-        "rope_scaling.attention_factor": yarn_growth(scaling.factor) if scaling.kind == "yarn" else 1.0,
-        "rope_scaling.query_growth": 0.0,
-        "normalize_gates": model.experts_per_token > 1,  # a lone gate would be 1, and teach the router nothing
-        "delta_pattern": "A",
-        "delta_heads": model.heads,
-        "delta_key_heads": model.delta_heads or model.heads,
-        "delta_key_width": head_width,
-        "delta_taps": 4,
-        "value_width": head_width,
-        "latent_width": math.ceil(model.width / 4) if is_latent else 0,
-        "rope_width": round_up(head_width, 4) // 2 if is_latent else 0,
-        "full_head_width": head_width,
-        "full_kv_heads": model.kv_heads or model.heads,
-        "expert_width": expert_width,
-        "shared_width": expert_width if "shared_width" in family.settings else 0,
-        "expert_groups": 1,
-        "groups_per_token": model.expert_groups or 1,
-        **dict.fromkeys(("keys_as_values", "double_mlp"), False),
-        **dict.fromkeys(("latent_query_width", "shared_kv_layers", "layer_input_width", "dense_layers"), 0),
-        **dict.fromkeys(("rope_share", "gate_scale", "embedding_scale", "residual_scale", "logit_divisor"), 1.0),
-        **family.blanks,
-    }
+def _shape(arch: Architecture, layer: int) -> BlockShape:
+    def letter(pattern: str) -> str:
+        return pattern[layer % len(pattern)]
+
+    is_delta, is_last = letter(arch.delta_pattern) == "D", layer == arch.layers - 1
+    is_full = is_delta or letter(arch.window_pattern) == "F" or (is_last and arch.traits.ends_full)
+    window = None if is_full else arch.sliding_window
+    has_rope = arch.traits.rotary and letter(arch.rope_pattern) == "R" and not is_delta
+    reuses = layer >= arch.layers - arch.shared_kv_layers
+    has_experts = bool(arch.experts) and layer >= arch.dense_layers
+    has_mlp = arch.traits.experts_beside or not has_experts
+    return BlockShape(
+        mixer="delta" if is_delta else "latent" if arch.latent_width else "attention",
+        window=window,
+        rope=_rope(arch, bool(window)) if has_rope else None,
+        head_width=arch.head_width if window else arch.full_head_width,
+        kv_heads=arch.kv_heads if window else arch.full_kv_heads,
+        keys_as_values=arch.keys_as_values and not window,
+        sharing="reuses" if reuses else None,
+        mlp_width=has_mlp * arch.mlp_width * (2 if reuses and arch.double_mlp else 1),
+        has_experts=has_experts,
+    )
+
+
+def _rope(arch: Architecture, has_window: bool) -> Rope:
+    if has_window and arch.window_rope_theta:
+        return Rope(arch.window_rope_theta, None)
+    share = 1.0 if has_window else arch.rope_share
+    return Rope(arch.rope_theta, arch.rope_scaling, share, arch.traits.proportional_rope and share < 1)

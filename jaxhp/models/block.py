@@ -9,11 +9,9 @@ from jax import Array, lax
 from jaxhp.base.errors import InputError
 from jaxhp.core.protocols import Call
 from jaxhp.layers import Gain, Linear, PerExample
-from jaxhp.layers.mlp import gate_with
-from jaxhp.layers.norms import Norm
 from jaxhp.models import parts
-from jaxhp.models.architecture import Architecture
-from jaxhp.models.shapes import BlockShape
+from jaxhp.models.architecture import Architecture, BlockShape
+from jaxhp.models.parts import Norm
 
 # All that passes between blocks, and so between a pipeline's stages. Most families have only the residual stream.
 Stream = dict[str, Array]
@@ -97,7 +95,7 @@ class LayerInput(nnx.Module):
 
     def __call__(self, x: Array, inputs: Array, call: Call) -> Array:
         own = lax.dynamic_index_in_dim(inputs, call.layer, 2, keepdims=False)
-        return self.out(gate_with(self.activation, own, self.gate(x, call)), call)
+        return self.out(own.astype(jnp.float32) * self.activation(self.gate(x, call).astype(jnp.float32)), call)
 
 
 def _normed(norm: Norm | None, x: Array) -> Array:

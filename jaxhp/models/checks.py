@@ -1,19 +1,15 @@
 """Refuses `model.` settings that do not fit together."""
 
-from typing import TYPE_CHECKING
-
 from jaxhp.base.arithmetic import divisors, one_of, round_up
 from jaxhp.base.config.families import FAMILIES
 from jaxhp.base.errors import InputError
-
-if TYPE_CHECKING:
-    from jaxhp.models.architecture import Architecture
+from jaxhp.models.architecture import Architecture
 
 _DIVIDES = {"kv_heads": "heads", "full_kv_heads": "heads", "delta_key_heads": "delta_heads", "expert_groups": "experts"}
 _AT_MOST = {"groups_per_token": "expert_groups", "dense_layers": "layers", "rope_width": "head_width"}
 
 
-def check(arch: "Architecture", has_own_head_width: bool) -> None:
+def check(arch: Architecture, has_own_head_width: bool) -> None:
     _check_heads(arch, has_own_head_width)
     for part, whole in _DIVIDES.items():
         size = getattr(arch, whole)
@@ -24,6 +20,8 @@ def check(arch: "Architecture", has_own_head_width: bool) -> None:
             raise InputError(f"model.{key} is {value}, but must be at most model.{bound} ({most}).")
     _check_positions(arch)
     _check_experts(arch)
+    if arch.activation == "clamped_swiglu" and (arch.layer_input_width or not arch.traits.gated):
+        raise InputError("model.activation is clamped_swiglu, which is only for gated MLPs. Choose another.")
     kept = {block.window for block in arch.blocks if block.sharing == "keeps"}
     if any(block.sharing == "reuses" and block.window not in kept for block in arch.blocks):
         raise InputError(
@@ -37,7 +35,7 @@ def _require_multiple(key: str, value: int, of: str, divisor: int, fix: str) -> 
         raise InputError(f"{key} is {value}, but must be a multiple of {of} ({divisor}). {fix}.")
 
 
-def _check_heads(arch: "Architecture", has_own_head_width: bool) -> None:
+def _check_heads(arch: Architecture, has_own_head_width: bool) -> None:
     pair = 2 if arch.traits.rotary else 1  # rotary positions turn pairs of channels
     if not has_own_head_width:
         of, channels = "2 x model.heads" if arch.traits.rotary else "model.heads", pair * arch.heads
@@ -51,7 +49,7 @@ def _check_heads(arch: "Architecture", has_own_head_width: bool) -> None:
         )
 
 
-def _check_positions(arch: "Architecture") -> None:
+def _check_positions(arch: Architecture) -> None:
     scaling = arch.rope_scaling
     for low, high in ("low_freq_factor", "high_freq_factor"), ("beta_slow", "beta_fast"):
         if scaling and getattr(scaling, low) >= getattr(scaling, high):
@@ -71,7 +69,7 @@ def _check_positions(arch: "Architecture") -> None:
         )
 
 
-def _check_experts(arch: "Architecture") -> None:
+def _check_experts(arch: Architecture) -> None:
     if "experts" in FAMILIES[arch.family].keys and not arch.experts:
         raise InputError(f"model.family is {arch.family}, whose blocks have experts. Set --model.experts.")
     within_reach = arch.experts // arch.expert_groups * arch.groups_per_token

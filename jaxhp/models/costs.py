@@ -10,8 +10,8 @@ from jaxhp.base.arithmetic import divisors
 from jaxhp.base.config.layout import Layout
 from jaxhp.core.outline import Placed, Traffic
 from jaxhp.layers import AttentionShape, Experts, GatedDeltaNet, Logits
-from jaxhp.models.architecture import Architecture
-from jaxhp.models.shapes import BlockShape, mixer_of
+from jaxhp.models.architecture import Architecture, BlockShape
+from jaxhp.models.counts import layer_flops, mixer_of, token_flops
 
 LEAST_POSITIONS = 2048  # of a sequence on one device; the context axis is not searched for shorter runs of them
 DELTA_PASSES = 12  # over what a delta layer keeps
@@ -31,7 +31,7 @@ class GPTCosts:
     arch: Architecture
 
     def token_flops(self, frozen: bool) -> int:
-        return self.arch.token_flops(frozen)
+        return token_flops(self.arch, frozen)
 
     def axis_sizes(self) -> dict[str, list[int]]:
         arch = self.arch
@@ -97,7 +97,7 @@ class GPTCosts:
         microbatches, stream = layout.accumulation, tokens * arch.width * size
         ticks = layout.interleave * microbatches + mesh.pipe - 1
         passes, again = ticks * held.layers, layout.recompute == "full"
-        dense, attention = arch.layer_flops()
+        dense, attention = layer_flops(arch)
         trained = held.trained
         forward = (
             dense * (2 + trained.layer / held.layer + again) + attention * (3.5 + (layout.recompute != "none"))

@@ -11,9 +11,10 @@ from jax import Array
 from jaxhp.base.config.flat import Flat, build
 from jaxhp.core.protocols import Call, Model, TokenOutput
 from jaxhp.layers import Linear, Logits, PerExample, PositionEmbedding, RMSNorm, TokenEmbedding
-from jaxhp.models.architecture import Architecture, resolve_architecture
+from jaxhp.models.architecture import Architecture
 from jaxhp.models.block import INPUTS, RESIDUAL, Block, Stream, shared_by
 from jaxhp.models.parts import STD, norm
+from jaxhp.models.resolve import resolve_architecture
 
 
 class GPT(Model):

@@ -16,6 +16,7 @@ from jaxhp.base.errors import InputError
 from jaxhp.base.terminal import counted
 from jaxhp.core.outline import Costs, Outline, Text
 from jaxhp.models.architecture import Architecture
+from jaxhp.models.counts import layer_flops, token_flops
 from jaxhp.models.custom import CustomGPT
 
 DROPOUT = 0.1  # that `verify` gives a model that has none
@@ -75,9 +76,9 @@ class GPTOutline(Outline):
     def narrowed(self, layout: Layout, memory: float, flops: float) -> Outline:
         arch, mesh = self.arch, layout.mesh
         arch = replace(arch, dropout=arch.dropout or DROPOUT, attention_dropout=arch.attention_dropout or DROPOUT)
-        weights = 4 * (arch.layers * arch.layer_flops()[0] / 2 * max(arch.experts, 1) + arch.vocab * arch.width)
+        weights = 4 * (arch.layers * layer_flops(arch)[0] / 2 * max(arch.experts, 1) + arch.vocab * arch.width)
         is_light = weights * (mesh.replicas * mesh.context + 4) <= memory
-        is_quick = arch.token_flops() * layout.batch * arch.context <= flops
+        is_quick = token_flops(arch) * layout.batch * arch.context <= flops
         return self.of(arch if is_light and is_quick else _smallest(arch, layout))
 
     def sizes(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from jaxhp.base.errors import InputError
 from jaxhp.layers import (
     MLP,
     Attention,
+    ClampedSwiGLU,
     Experts,
     GatedDeltaNet,
     GroupedRouter,
@@ -20,20 +21,20 @@ from jaxhp.layers import (
     RMSNorm,
     Router,
 )
-from jaxhp.layers.mlp import CLAMPED_SWIGLU, Activation
-from jaxhp.models.architecture import Architecture
-from jaxhp.models.shapes import BlockShape
+from jaxhp.models.architecture import Architecture, BlockShape
 
 STD = 0.02  # of the initial matrices
-ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Any] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": jax.nn.gelu,
-    "clamped_swiglu": CLAMPED_SWIGLU,
+    "clamped_swiglu": ClampedSwiGLU(),
 }
 
+Norm = LayerNorm | RMSNorm
 
-def norm(arch: Architecture) -> LayerNorm | RMSNorm:
+
+def norm(arch: Architecture) -> Norm:
     if arch.traits.layer_norm:
         return LayerNorm(arch.width, arch.norm_eps)
     return RMSNorm(arch.width, arch.norm_eps, arch.traits.norm_offset)

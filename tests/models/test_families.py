@@ -1,6 +1,8 @@
 """Each family against a tiny random model that transformers wrote and ran. `families/make.py` writes them."""
 
 import json
+import math
+import re
 import shutil
 from itertools import product
 from pathlib import Path
@@ -12,8 +14,11 @@ from safetensors.numpy import load_file, save_file
 
 import jaxhp
 from jaxhp.base.errors import InputError
+from jaxhp.engine.step.traced import trace_step
+from jaxhp.models.counts import layer_flops
 from jaxhp.models.hf.config import settings_from
 from jaxhp.models.hf.written_config import config_for
+from jaxhp.tools.plan.counts import count_step
 from tests import tiny
 from tests.imported import program_of, trained, weights_of
 
@@ -64,6 +69,19 @@ def test_packed_documents_have_the_loss_and_gradients_that_transformers_gives_ea
     loss, gradients = tiny.loss_and_gradients(program, weights_of(folder / "model"), batch)
     np.testing.assert_allclose(loss, expected["loss"], rtol=1e-5)
     tiny.assert_same_gradients(gradients, trained(weights_of(folder / "gradients")))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_formulas_have_the_models_products_and_attention_which_trace_in_half_precision(family):
+    settings = {"batch.size": 4, "precision.compute": "bfloat16", "lora.rank": 2, "precision.keep_fp32": ["*.out"]}
+    program = program_of(FOLDER / family / "model", "tensor=2", settings)
+    arch, model = program.recipe.model.arch, program.model
+    kernels = [one for name, one in model.declared.items() if re.fullmatch(r"(blocks|layer_inputs)\..*kernel", name)]
+    used = sum(math.prod(one.shape[-2:]) * (arch.experts_per_token if len(one.shape) > 2 else 1) for one in kernels)
+    assert layer_flops(arch)[0] == 2 * used // arch.layers
+    by_formula, by_layers = program.recipe.costs._attention.values(), model.attention().values()
+    assert {one._replace(windows=()) for one in by_formula} == {one._replace(windows=()) for one in by_layers}
+    assert count_step(trace_step(program)).flops > 0
 
 
 @pytest.mark.parametrize("family", FAMILIES)

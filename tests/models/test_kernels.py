@@ -24,7 +24,7 @@ def both_ways(function, q, k, v, dy):
     return jnp.concatenate([part.ravel() for part in (y, *pullback(dy))])
 
 
-def plain_attention(q, k, v, mask, seeds=None, rate=0):
+def plain_attention(q, k, v, mask, seeds=None, rate=0, sinks=None):
     """On `[batch, head, position, channel]`, with every pair of a query and a key spelled out."""
     k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
     queries, keys = np.indices((q.shape[2],) * 2)[:, None, None]
@@ -32,7 +32,10 @@ def plain_attention(q, k, v, mask, seeds=None, rate=0):
     if mask.positions is not None:
         documents = (mask.positions == 0).cumsum(1)[:, None]
         allowed = allowed & (documents[..., :, None] == documents[..., None, :])
-    probabilities = jax.nn.softmax(jnp.where(allowed, q @ k.mT / q.shape[-1] ** 0.5, -jnp.inf))
+    scores = jnp.where(allowed, q @ k.mT / q.shape[-1] ** 0.5, -jnp.inf)
+    if sinks is not None:
+        scores = jnp.concatenate([scores, jnp.broadcast_to(sinks[None, :, None, None], (*q.shape[:3], 1))], -1)
+    probabilities = jax.nn.softmax(scores)[..., : q.shape[2]]
     return (noise.dropout(probabilities, rate, seeds) if rate else probabilities) @ v
 
 
@@ -64,6 +67,22 @@ def test_strips_and_halves_give_plain_attention_with_the_same_dropout(strip, rat
         for form in (in_strips, plain_attention)
     )
     np.testing.assert_allclose(tiled, whole, atol=3e-5)
+
+
+@pytest.mark.parametrize("strip", [8, 32])
+def test_a_sink_is_one_more_score_with_no_value(strip, monkeypatch):
+    monkeypatch.setattr(blockwise, "STRIP", strip)
+    rng, mask = np.random.default_rng(0), Mask(DOCUMENTS, 9)
+    q, k, v, dy = (2 * rng.standard_normal((2, heads, 29, 4), np.float32) for heads in (4, 2, 2, 4))
+
+    def in_strips(q, k, sinks):
+        return blockwise.attend(q, k, v, mask, None, 0, 1, sinks)
+
+    def plain(q, k, sinks):
+        return plain_attention(q, k, v, mask, sinks=sinks)
+
+    found, expected = (jax.jit(partial(both_ways, f))(q, k, np.float32([-3, 0, 2, 9]), dy) for f in (in_strips, plain))
+    np.testing.assert_allclose(found, expected, atol=3e-5)
 
 
 def test_strips_do_not_overflow_float16_where_only_the_probabilities_gradient_would():

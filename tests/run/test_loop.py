@@ -11,6 +11,7 @@ import pytest
 import jaxhp
 from jaxhp.data.formats import stream
 from jaxhp.engine.step import step
+from jaxhp.models.counts import token_flops
 from jaxhp.run.loop.metrics import Pace
 from jaxhp.run.store.manifest import read_manifest
 from tests import runs, tiny
@@ -105,7 +106,7 @@ def test_a_profile_holds_steps_and_is_not_stored(tmp_path, text):
 
 def test_utilisation_is_shown_only_where_the_peak_is_known():
     recipe = tiny.recipe("2x1x1", precision__compute="bfloat16")
-    at_half_peak = 16 * 16 * recipe.model.arch.token_flops() / 990e12
+    at_half_peak = 16 * 16 * token_flops(recipe.model.arch) / 990e12
     assert "MFU 50.0%" in Pace(recipe, "NVIDIA H100 80GB HBM3", 100).after(at_half_peak, 1)
     assert Pace(recipe, "cpu", 100).after(2.0, 45) == "128 tokens/s  0:01:30 left"
 

@@ -14,6 +14,7 @@ from jaxhp.base.config.layout import parse_mesh
 from jaxhp.cli import main
 from jaxhp.engine.step.memory import state_memory
 from jaxhp.engine.step.traced import trace_step
+from jaxhp.models.counts import layer_flops, token_flops
 from jaxhp.run.setup.program import abstract_program
 from jaxhp.tools.plan.counts import Counts, count_step
 from jaxhp.tools.plan.gpu import PROCESSORS
@@ -89,9 +90,9 @@ def test_counts_agree_with_the_compiled_program(mesh, settings):
 @pytest.mark.every_jax
 def test_executed_flops_are_exact_for_one_device():
     recipe = tiny.recipe()
-    future_half = 3 * 4 * recipe.model.arch.layer_flops()[1]
+    future_half = 3 * 4 * layer_flops(recipe.model.arch)[1]
     counts = count_step(trace_step(abstract_program(recipe)))
-    assert counts.flops == 16 * 16 * (recipe.model.arch.token_flops() + future_half)
+    assert counts.flops == 16 * 16 * (token_flops(recipe.model.arch) + future_half)
 
 
 def test_the_searchs_quick_counts_and_the_states_size_are_close_to_the_steps():

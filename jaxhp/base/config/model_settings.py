@@ -1,4 +1,4 @@
-"""The `model.` settings. `None` means that the family chooses, or `architecture.blanks`."""
+"""The `model.` settings. `None` means that the family chooses, or `resolve.blanks`."""
 
 from typing import Annotated, Any, Literal
 

@@ -65,7 +65,7 @@ class BatchSettings(Section):
 class DataSettings(Section):
     train: FileNames = setting(
         [],
-        "text, JSON Lines, Parquet or token files, folders, globs or URLs [the built-in corpus]",
+        "text, JSON, CSV, Parquet or token files, folders, globs or URLs [the built-in corpus]",
         BINDS_DATA,
         names="path",
         may_differ_in_replay=True,

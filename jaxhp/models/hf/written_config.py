@@ -8,9 +8,10 @@ from jaxhp.base.config.families.record import FULL, LINEAR, SLIDING, Family, rop
 from jaxhp.base.config.flat import build
 from jaxhp.base.errors import InputError
 from jaxhp.base.files.hub import JsonObject
-from jaxhp.models.architecture import Architecture, resolve_architecture
+from jaxhp.models.architecture import Architecture
 from jaxhp.models.hf import rope
 from jaxhp.models.hf.config import ACTIVATIONS, settings_from
+from jaxhp.models.resolve import resolve_architecture
 
 _OF_TRAINING = "context", "dropout", "attention_dropout", "padding_token", "capacity_factor", "z_loss", "balance_weight"
 _COMPARED_OTHERWISE = (

@@ -24,8 +24,8 @@ from jaxhp.core.protocols import Model
 from jaxhp.data.find.defaults import data_defaults, kinds_of
 from jaxhp.data.find.sources import open_windows
 from jaxhp.engine.layout.reshard import Read, Resharder, read_stored
-from jaxhp.models.architecture import resolve_architecture
 from jaxhp.models.gpt import types_of
+from jaxhp.models.resolve import resolve_architecture
 from jaxhp.run.load.completion import Completion
 from jaxhp.run.load.export import Export
 from jaxhp.run.load.model_source import ModelSource
@@ -249,7 +249,7 @@ class LanguageModel:
         """Does what `generate` does for a file of records, and shows its progress.
 
         Args:
-          prompts: JSON Lines, a JSON array or Parquet, whose records have `prompt` or `messages`.
+          prompts: JSON Lines, a JSON array, CSV, TSV or Parquet, whose records have `prompt` or `messages`.
           out: a new file. It gets each record as a line of JSON, in order and as soon as it can, with `completion` and
             `finish_reason` added. That is `stop` or `length`. If the same call was stopped, it goes on in that file.
           tokens, **options: as for `generate`.

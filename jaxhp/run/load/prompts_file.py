@@ -42,7 +42,9 @@ def complete_file(
 def _records(name: str) -> list[tuple[Place, dict]]:
     with reading(name):
         if (path := as_path(name)).is_dir() or not (source := identify(path)).has_fields:
-            raise InputError(f'{name} is not JSON or Parquet. Write lines like {{"prompt": "Once"}} to a .jsonl file.')
+            raise InputError(
+                f'{name} is not JSON, CSV or Parquet. Write lines like {{"prompt": "Once"}} to a .jsonl file.'
+            )
     if not (found := list(records(source, None, lambda _: None))):
         raise InputError(f"{name} has no records.")
     return found

@@ -12,8 +12,8 @@ from jaxhp.base.config.settings import Config, ScaleMode
 from jaxhp.base.errors import InputError
 from jaxhp.base.terminal import warn
 from jaxhp.core.outline import Costs, Outline, Text, vocabulary
-from jaxhp.models.architecture import resolve_architecture
 from jaxhp.models.outline import GPTOutline
+from jaxhp.models.resolve import resolve_architecture
 from jaxhp.run.settings.exact import require_few_terms, with_microbatch
 
 

@@ -7,7 +7,7 @@ from jaxhp.base.config.flat import BINDINGS, FIELDS, RULES, Flat, build
 from jaxhp.base.config.layout import parse_mesh
 from jaxhp.base.config.rules import Binding, Handover
 from jaxhp.base.errors import InputError
-from jaxhp.models.architecture import blanks
+from jaxhp.models.resolve import blanks
 
 
 def with_older(stored: Flat) -> Flat:
