@@ -33,7 +33,8 @@ def mixer_of(arch: Architecture, block: BlockShape) -> Mixer:
 def _block_flops(arch: Architecture, block: BlockShape) -> tuple[int, int]:
     """Of one token's forward pass: the dense products, and the causal attention or the delta rule."""
     hidden = block.mlp_width + block.has_experts * (arch.experts_per_token * arch.expert_width + arch.shared_width)
-    columns = (3 if arch.traits.gated else 2) * hidden + block.has_experts * arch.experts + 3 * arch.layer_input_width
+    routers = block.has_experts * (arch.experts + arch.traits.shared_gate)
+    columns = (3 if arch.traits.gated else 2) * hidden + routers + 3 * arch.layer_input_width
     mixer = mixer_of(arch, block)
     dense = 2 * (arch.width * columns + mixer.weights)
     if block.mixer == "delta":  # the state is read twice and written once
