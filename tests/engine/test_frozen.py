@@ -13,7 +13,7 @@ from jaxhp.engine.step.traced import trace_step
 from jaxhp.layers.vocabulary import ROWS_SCALE
 from jaxhp.run.setup.program import abstract_program
 from jaxhp.tools.plan.counts import count_step
-from tests import own, tiny
+from tests import own, runs, tiny
 
 LORA = {"lora__tokens": (0, 20, 64), "lora__rank": 2, "lora__alpha": 3.0, "model__layers": 2}
 EXPERTS = {"model__family": "qwen3_moe", "model__experts": 4}
@@ -91,6 +91,12 @@ def test_a_users_own_model_keeps_its_frozen_layer_through_a_resume(tmp_path):
 
     before, after = weights_after(1), weights_after(2)
     assert [np.array_equal(*pair) for pair in zip(before, after, strict=True)] == [True, False] and after[0].any()
+
+
+@SLOW
+def test_a_run_with_frozen_adapters_resumes(tmp_path, text):
+    runs.train(tmp_path, text, "--lora.rank 2 --freeze blocks.0 --steps 2 --stop-after 1")
+    assert runs.column(runs.train(tmp_path, text, "--steps 2"), "step") == [1, 2]
 
 
 def test_a_frozen_weight_is_held_once_and_has_no_gradient_product():

@@ -87,7 +87,7 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
     if merged.is_tuning:
         merged = ready_to_tune(merged, drafts, corpus, mesh)
     goes_on_from = resumed or (merged.source.manifest if merged.source and config.fork else None)
-    recipe = recipe_for(merged, own, mesh_shape, own_device, vocab, goes_on_from.checksums if goes_on_from else None)
+    recipe = recipe_for(merged, own, mesh_shape, own_device, vocab, goes_on_from.names if goes_on_from else None)
     if resumed and stored is None:
         refuse_other_bits(resumed.settings, recipe.in_force(), recipe.platform)
     check_hardware(recipe, own_device, own)

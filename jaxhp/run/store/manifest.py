@@ -121,6 +121,13 @@ class Manifest:
                 "pass the run's `model` argument again, as in jaxhp.load(run, model=...)."
             )
 
+    @property
+    def names(self) -> dict[str, set[str]]:
+        """Of the arrays in each tree. `params` has the frozen weights too, of which some may be adapters."""
+        names = {tree: set(checksums) for tree, checksums in self.checksums.items()}
+        names["params"].update(*self.frozen["checksums"].values() if self.frozen else ())
+        return names
+
     def to_json(self) -> dict[str, Any]:
         body = {"format_version": FORMAT_VERSION, **asdict(self)}
         return body | {"sha256": _digest(body)}
