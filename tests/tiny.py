@@ -30,7 +30,14 @@ TINY = {
     "batch.size": 16,
     "precision.compute": "float32",
 }
-BINDING = ("model__", "batch__size", "lora__", "freeze", "data__")  # the settings that one device must share
+BINDING = (
+    "model__",
+    "batch__size",
+    "lora__",
+    "freeze",
+    "precision__frozen",
+    "data__",
+)  # the settings that one device must share
 
 
 def dotted(settings):

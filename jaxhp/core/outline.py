@@ -65,15 +65,23 @@ class DeviceSizes:
     table: int
     trained: Held
     frozen_bytes: int
+    packed: Held  # the parameters that are quantised
+    packed_bytes: Held  # what those take
+    largest_packed: int  # the parameters of one layer's matrix, or of its experts' together
     layers: int  # in a chunk
     scanned: bool
+
+    def weight_bytes(self, size: int) -> Held:
+        """Of all the weights, if each that is not quantised has that `size`."""
+        counts = zip((self.whole, self.owned, self.layer, self.table), self.packed, self.packed_bytes, strict=True)
+        return Held(*(size * (every - packed) + packed_bytes for every, packed, packed_bytes in counts))
 
     def copies_and_sums(self, layout: Layout, size: int, sum_bytes: int) -> tuple[int, int]:
         """The bytes that any model holds throughout a step: the weights' copies of that `size`, and gradient sums."""
         zero, trained = layout.zero_stage, self.trained
         cast = size * trained.owned if size < 4 else 0
-        copies = size * self.whole if zero in (1, 2) else cast  # those two gather the frozen weights too
-        return copies, sum_bytes * (trained.owned if zero > 1 else trained.whole)
+        copies = self.weight_bytes(size).whole if zero in (1, 2) else cast  # those two gather the frozen weights too
+        return copies + size * self.largest_packed, sum_bytes * (trained.owned if zero > 1 else trained.whole)
 
 
 class Placed(NamedTuple):

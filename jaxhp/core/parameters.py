@@ -41,6 +41,7 @@ class Declared:
     trains: bool = True
     decays: bool = True  # False if `optimizer.no_decay` covers it
     dtype: np.dtype = FLOAT32  # that it is held in; only a frozen one has another
+    codec: str | None = None  # of a frozen matrix that is quantised. It is unpacked to `dtype`
 
     @property
     def as_built(self) -> "Declared":

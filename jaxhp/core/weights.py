@@ -3,7 +3,7 @@
 With a plain cast the gradient would pass through half precision, summed over the microbatch, and the microbatch
 size would decide which steps overflow. So each use is a `custom_vjp` that takes the master too, never reads it, and
 hands it a float32 gradient. ZeRO's gather and reduce-scatter sit inside, where autodiff cannot save their results.
-A frozen parameter has no master, and so no gradient is computed for it.
+A frozen parameter has no master, and so no gradient is computed for it. If it is quantised, each product unpacks it.
 """
 
 from collections.abc import Callable
@@ -19,8 +19,10 @@ from jax.typing import DTypeLike
 
 from jaxhp.base.errors import InputError
 from jaxhp.core.precision.policy import FLOAT32, Rule
+from jaxhp.core.quantisation import Packing, unpack
 from jaxhp.core.spmd import collectives as c
-from jaxhp.core.spmd.opaque import barrier
+from jaxhp.core.spmd.opaque import barrier, call_opaque
+from jaxhp.core.spmd.ordering import after
 from jaxhp.core.spmd.products import widened_from
 
 Tree = TypeVar("Tree")
@@ -35,6 +37,7 @@ class Use:
     scatter: int | None = None  # ZeRO 2 and 3: the same for `master` and its gradient
     gradient: np.dtype | None = FLOAT32  # None if it is frozen
     unpadded: tuple[int, int] | None = None  # the dimension that is split over fsdp and its true length, if padded
+    packing: Packing | None = None  # `value` holds the words of a quantised matrix
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +66,7 @@ class Weight:
         master = self.master
         if master is not None and use.scatter is not None:
             master = c.gather(master, "fsdp", use.scatter)
-        return Weight(_whole(self.value, use), master, replace(use, gather=None, scatter=None))
+        return Weight(_gathered(self.value, use), master, replace(use, gather=None, scatter=None))
 
     def used_on(self, x: Array) -> "Weight":
         """If `tensor` devices hold copies of this weight but different `x`, its gradient is summed over them."""
@@ -151,9 +154,28 @@ def add_bias(x: Array, bias: Weight) -> Array:
     return _add_bias(bias.use, x, bias.value, bias.master)
 
 
-def _whole(value: Array, use: Use) -> Array:
-    value = value.astype(use.rule.compute)
+def _gathered(value: Array, use: Use) -> Array:
+    value = value if use.packing else value.astype(use.rule.compute)
     return value if use.gather is None else c.gather(value, "fsdp", use.gather)
+
+
+def _whole(value: Array, use: Use) -> Array:
+    value = _gathered(value, use)
+    if not use.packing:
+        return value
+    # Opaque, or JAX would move its constants out of a scan over layers, each as large as the matrix.
+    return call_opaque(partial(unpack, packing=use.packing, dtype=use.rule.compute), jax.typeof(value), value)
+
+
+def _operands(x: Array, value: Array, use: Use) -> tuple[Array, Array]:
+    """`x` and the whole weight. A quantised one is unpacked only once `x` is there.
+
+    Or XLA would unpack it once for both passes and all microbatches, and so hold the whole model unpacked.
+    """
+    if use.packing:
+        x, value = barrier((x, _gathered(value, use)))
+        value, use = after(x, value), replace(use, gather=None)
+    return x, _whole(value, use)
 
 
 def _for_master(use: Use, find_gradient: Callable[[], Array]) -> Array | None:
@@ -166,13 +188,13 @@ def _for_master(use: Use, find_gradient: Callable[[], Array]) -> Array | None:
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _dense(formula: str, use: Use, dtype: DTypeLike, x: Array, value: Array, master: Array | None) -> Array:
-    return product(formula, x, _whole(value, use), dtype)
+    return product(formula, *_operands(x, value, use), dtype)
 
 
 def _dense_forward(
     formula: str, use: Use, dtype: DTypeLike, x: Array, value: Array, master: Array | None
 ) -> tuple[Array, tuple[Array, Array]]:
-    return product(formula, x, _whole(value, use), dtype), (x, value)
+    return product(formula, *_operands(x, value, use), dtype), (x, value)
 
 
 def _dense_backward(
@@ -185,7 +207,7 @@ def _dense_backward(
         # Tied to `x` and not to `dy`, the gather can start early.
         value, x = barrier((value, x))
     dy = dy.astype(x.dtype)
-    dx = product(f"{out},{right}->{left}", dy, _whole(value, use), x.dtype)
+    dx = product(f"{out},{right}->{left}", *_operands(dy, value, use), x.dtype)
     return dx, None, _for_master(use, partial(product, f"{left},{out}->{right}", x, dy, use.gradient or FLOAT32))
 
 

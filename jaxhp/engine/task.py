@@ -1,6 +1,6 @@
 """A model and its objective, for one layout and precision."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial, reduce
 
@@ -18,10 +18,12 @@ from jaxhp.core.per_example.template import Template
 from jaxhp.core.precision.policy import Rule
 from jaxhp.core.protocols import Objective, Stream
 from jaxhp.core.spmd import collectives as c
+from jaxhp.core.spmd.opaque import barrier
+from jaxhp.core.spmd.ordering import after
 from jaxhp.core.spmd.tensor import Residual
 from jaxhp.core.weights import Arrays, Weights
 from jaxhp.engine.cut import Cut
-from jaxhp.engine.layout.initialize import draw
+from jaxhp.engine.layout.initialize import draw, draw_one
 from jaxhp.engine.layout.partition import Partition
 from jaxhp.engine.layout.slots import numbered
 from jaxhp.engine.pipeline.stack import Extras, Stack
@@ -72,10 +74,21 @@ class Task:
                 )
 
     def initial_params(self, seed: Array) -> Arrays:
-        """The float32 parameters before step 1, in stored form. Call it under a `jit` that shards them."""
-        stored = self.partition.stored
+        """The parameters before step 1, float32 or quantised, in stored form. Call it under a sharded `jit`."""
+        stored, stages = self.partition.stored, self.partition.layout.mesh.pipe
         own = {} if all(leaf.declared.drawn for leaf in stored.values()) else self._own_values(seed)
-        return {key: draw(leaf, seed) if leaf.declared.drawn else leaf.stack(own, jnp) for key, leaf in stored.items()}
+        params = {}
+        for key, leaf in stored.items():
+            params[key] = draw(leaf, seed, stages) if leaf.declared.drawn else leaf.stack(own, jnp)
+            if leaf.packing:  # or XLA may draw all the matrices before it packs any
+                params[key], seed = barrier((params[key], after(params[key], seed)))
+        return params
+
+    def initial_values(self, seed: Array, names: Collection[str]) -> Arrays:
+        """The same for some, by name and in float32. It compiles a draw for each."""
+        declared = {name: self.partition.declared[name] for name in names}
+        own = {} if all(one.drawn for one in declared.values()) else self._own_values(seed)
+        return {name: draw_one(one, name, seed) if one.drawn else own[name] for name, one in declared.items()}
 
     def has_inner_loops(self, training: bool) -> bool:
         """Whether its stages hold a loop or a branch with collectives inside (see `spmd.ordering`)."""

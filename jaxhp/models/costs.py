@@ -54,7 +54,7 @@ class GPTCosts:
             "moments": 8 * trained.owned,
             **({"frozen": held.frozen_bytes} if held.frozen_bytes else {}),
             **({"average": 4 * trained.owned} if placed.averages else {}),
-            "weights": copies + (size * max(held.layer, held.table) if zero == 3 else 0),
+            "weights": copies + (max(held.weight_bytes(size).layer, size * held.table) if zero == 3 else 0),
             "gradients": sums + fresh + 4 * (max(trained.layer, trained.table) if zero > 1 else trained.table),
             "activations": round(self._activations(placed)),
             **({"workspace": workspace} if workspace else {}),
@@ -78,7 +78,8 @@ class GPTCosts:
         activations = tokens * (layer * held.layers * ticks + logits * layout.accumulation)
         to_add = 2 * sum_bytes + 8 * layout.exact  # an exact sum cannot be added to inside a product
         weights_and_sums = layout.accumulation * (2 * size * held.whole + to_add * held.trained.whole)
-        return activations + weights_and_sums
+        unpackings = layout.accumulation * (3 if layout.recompute == "full" else 2)
+        return activations + weights_and_sums + unpackings * (held.packed_bytes.whole + size * held.packed.whole)
 
     def traffic_and_flops(self, placed: Placed) -> tuple[Traffic, float]:
         """The main terms of what `plan` counts in the traced step."""
@@ -97,7 +98,8 @@ class GPTCosts:
             tokens * size * 2 * (arch.heads + self._attention.key_heads(mesh)) * arch.head_width / mesh.tensor
         )  # q, k, v and y
         zero = layout.zero_stage
-        each_tick = passes * held.layer + microbatches * 2 * held.table
+        weights = held.weight_bytes(size)
+        each_tick = passes * weights.layer + microbatches * 2 * weights.table
         scattered = passes * trained.layer + microbatches * 2 * trained.table
         traffic = {
             ("all-reduce", ("tensor",)): (passes * (4 + again) + 2 * microbatches) * stream,
@@ -107,7 +109,7 @@ class GPTCosts:
             ("permute", ("pipe",)): 2 * ticks * stream / mesh.tensor * (mesh.pipe > 1),
             ("all-reduce", ("pipe",)): 4 * microbatches * stream / mesh.tensor,
             ("all-to-all", ("expert",)): passes * (4 + 2 * again) * stream * self._arrivals(layout),
-            ("all-gather", ("fsdp",)): size * ((2 + again) * each_tick if zero == 3 else held.whole),
+            ("all-gather", ("fsdp",)): (2 + again) * each_tick if zero == 3 else weights.whole,
             ("reduce-scatter", ("fsdp",)): 4 * scattered if zero > 1 else sum_bytes * trained.whole,
             ("all-to-all", ("context",)): passes * (2 + (layout.recompute != "none")) * heads,
             ("all-reduce", copies): sum_bytes * trained.owned,

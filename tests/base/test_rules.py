@@ -69,7 +69,9 @@ def test_every_model_setting_binds():
 def test_an_idle_setting_that_binds_wakes_only_through_one_that_binds_too():
     for key in filter(resume.defines_run, FIELDS):
         if rule := RULES[key].get("idle"):
-            assert BINDINGS[rule.key] in (BINDINGS[key], Binding.BINDS_WEIGHTS, Binding.BINDS_DATA), key
+            by_strength = [Binding.BINDS_RUN, Binding.BINDS_TRAINED, Binding.BINDS_WEIGHTS]
+            enough = {*by_strength[by_strength.index(BINDINGS[key]) :], Binding.BINDS_DATA}
+            assert {BINDINGS[waker] for waker in (rule.key, *rule.also)} <= enough, key
 
 
 def test_an_older_run_goes_on_with_the_value_that_it_had(monkeypatch):

@@ -14,7 +14,7 @@ def idle(settings: Flat) -> dict[str, str]:
     reasons = {}
     for key, rules in RULES.items():
         rule = rules.get("idle")
-        if rule and rule.applies(known[rule.key]):
+        if rule and rule.holds(known):
             reasons[key] = rule.reason.format(known[rule.key])
     return reasons
 

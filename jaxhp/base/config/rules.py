@@ -31,6 +31,10 @@ class Condition:
     key: str
     applies: Callable[[Value], bool]
     reason: str  # `{}` stands for that value
+    also: tuple[str, ...] = ()  # more keys, to whose values it must apply too
+
+    def holds(self, settings: Mapping[str, Value]) -> bool:
+        return all(self.applies(settings.get(key)) for key in (self.key, *self.also))
 
 
 NO_FSDP = Condition("mesh.fsdp", lambda size: size == 1, "the mesh has no fsdp axis")
@@ -41,6 +45,7 @@ NO_WINDOW = Condition("model.sliding_window", lambda size: size is None, "model.
 UNSCALED_ROPE = Condition("model.rope_scaling.kind", lambda kind: kind is None, "model.rope_scaling.kind is not set")
 NOT_LLAMA3_ROPE = Condition("model.rope_scaling.kind", lambda kind: kind != "llama3", "the rope scaling is not llama3")
 NO_LORA = Condition("lora.rank", lambda rank: rank is None, "lora.rank is not set")
+NOTHING_FROZEN = Condition("lora.rank", lambda value: not value, "neither lora.rank nor freeze is set", ("freeze",))
 NO_EXPERTS = Condition("model.experts", lambda count: count == 0, "model.experts is 0")
 VALIDATION_FILES = Condition("data.validation", bool, "data.validation is given")
 CONSTANT_RATE = Condition("optimizer.schedule", lambda kind: kind == "constant", "the schedule is constant")

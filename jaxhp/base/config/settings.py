@@ -364,6 +364,10 @@ class PrecisionSettings(Section):
     allow_half: Texts = setting(
         [], "norms to release from float32", BINDS_SCALE, idle=rules.FLOAT32, off_by_default=True
     )
+    frozen: Literal["compute", "int8", "nf4"] = setting(
+        "compute", "how the devices hold the blocks' frozen matrices: in the compute dtype, or quantised",
+        BINDS_RUN, older="compute", idle=rules.NOTHING_FROZEN, off_by_default=True,
+    )  # fmt: skip
     loss_scale: LossScaleSettings = section(LossScaleSettings)
 
 

@@ -6,6 +6,7 @@ JAX 0.10.2.) It does wait for data, so each phase of a step is made to depend on
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -110,6 +111,18 @@ class Isolating(Order):
 
     def next_gradients(self, gradients: Tree) -> Tree:
         return self.next(sealed(gradients))  # adding them to their sums may send them to other devices
+
+
+def after(first: Array, then: Array) -> Array:
+    """`then`, but on CPU not before `first`. There XLA drops a barrier before it decides what to compute when."""
+
+    def waiting(first: Array, then: Array) -> Array:
+        order = Order(on=True)
+        order.done(first)
+        return order.next(then)
+
+    on_cpu = partial(lax.platform_dependent, cpu=waiting, default=lambda _, then: then)
+    return call_opaque(on_cpu, jax.typeof(then), first, then)
 
 
 def _never(*scalars: Array) -> Array:

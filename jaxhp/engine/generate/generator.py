@@ -63,7 +63,7 @@ class Generator:
 
     @cached_property
     def held(self) -> Partition:
-        """The parameters in the dtypes that they compute in. Given so, `advance` has nothing to cast."""
+        """The parameters in the dtypes that they compute in, or quantised: the `frozen` of `advance`."""
         partition, policy = copy.copy(self.decoder.partition), self.decoder.task.policy
         partition.declared = {
             name: replace(one, dtype=policy[name].compute) for name, one in partition.declared.items()
@@ -84,8 +84,8 @@ class Generator:
         """As a device sees them, with the mesh axes that each varies along."""
         found = []
 
-        def note(params: Arrays) -> None:
-            found.append(jax.tree.map(jax.typeof, self.decoder.first_cache(capacity, params, {})))
+        def note(weights: Arrays) -> None:
+            found.append(jax.tree.map(jax.typeof, self.decoder.first_cache(capacity, {}, weights)))
 
         on_each = jax.shard_map(note, mesh=self._mesh, in_specs=(self._specs,), out_specs=None)
         jax.eval_shape(on_each, self.decoder.partition.shapes)

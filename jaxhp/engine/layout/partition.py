@@ -14,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from jaxhp.base.arithmetic import round_up
 from jaxhp.base.config.layout import Layout
 from jaxhp.base.names import split_name
 from jaxhp.core.parameters import Declared, by_block, shard_length
 from jaxhp.core.precision.policy import FLOAT32
+from jaxhp.core.quantisation import WORD, Packing, pack, unpack
 from jaxhp.core.spmd.collectives import REPLICAS, TARGETS, VOCAB
 from jaxhp.engine.layout.slots import Kinds, numbered, place_blocks
 
@@ -44,6 +46,17 @@ class Stored:
     shape: tuple[int, ...]
     splits: tuple[tuple[str, ...], ...]  # the mesh axes over each dimension
     dtype: np.dtype = FLOAT32
+    packing: Packing | None = None  # of a quantised matrix, whose words are what `shape` and `dtype` describe
+
+    @property
+    def size(self) -> int:
+        """The values that it holds."""
+        size = math.prod(self.shape)
+        return size // self.shape[-2] * self.declared.shape[-2] if self.packing else size
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.shape[self.stacked :]
 
     @property
     def spec(self) -> PartitionSpec:
@@ -59,14 +72,22 @@ class Stored:
 
     def stack(self, logical: Mapping[str, AnyArray], xp: ModuleType = np) -> AnyArray:
         """This array, from the parameters by name."""
-        rows = [
-            logical[name].astype(self.dtype) if name else xp.zeros(self.declared.shape, self.dtype)
-            for name in self.names
-        ]
+        given = (logical[name] if name else xp.zeros(self.declared.shape, self.dtype) for name in self.names)
+        if self.packing:
+            rows = [xp.asarray(pack(row, self.packing, self.row_shape)) for row in given]
+        else:
+            rows = [row.astype(self.dtype) for row in given]
         array = xp.stack(rows) if self.stacked else rows[0]
         if array.shape == self.shape:
             return array
         return xp.pad(array, [(0, full - n) for full, n in zip(self.shape, array.shape, strict=True)])
+
+    def parameter(self, row: AnyArray) -> AnyArray:
+        """From one row of this array, without its padding."""
+        values: Any = row
+        if self.packing:
+            values = unpack(row, replace(self.packing, inputs=self.declared.shape[-2]), FLOAT32)
+        return values[tuple(slice(n) for n in self.declared.shape)]
 
 
 class Partition:
@@ -110,7 +131,8 @@ class Partition:
         for key, leaf in self.stored.items():
             rows = tuple(name if name in part.declared else None for name in leaf.names)
             if dtypes := {part.declared[name].dtype for name in rows if name}:
-                part.stored[key] = replace(leaf, names=rows, dtype=dtypes.pop() if len(dtypes) == 1 else FLOAT32)
+                dtype = dtypes.pop() if len(dtypes) == 1 else FLOAT32
+                part.stored[key] = replace(leaf, names=rows, dtype=WORD if leaf.packing else dtype)
         return part
 
     @property
@@ -129,7 +151,7 @@ class Partition:
             rows_by_dtype: defaultdict[np.dtype, list[int]] = defaultdict(list)
             for row, name in enumerate(leaf.names):
                 if name:
-                    rows_by_dtype[part.declared[name].dtype].append(row)
+                    rows_by_dtype[WORD if leaf.packing else part.declared[name].dtype].append(row)
             if leaf.names == self.stored[key].names and len(rows_by_dtype) == 1:
                 selected[key] = array.astype(leaf.dtype)
                 continue
@@ -176,9 +198,8 @@ class Partition:
         """The inverse of `stack`: drops all padding."""
         logical = {}
         for key, leaf in self.stored.items():
-            trim: tuple[slice, ...] = tuple(slice(n) for n in leaf.declared.shape)
             for row, name in enumerate(leaf.names):
-                logical[name] = arrays[key][row][trim] if leaf.stacked else arrays[key][trim]
+                logical[name] = leaf.parameter(arrays[key][row] if leaf.stacked else arrays[key])
         return {name: logical[name] for name in self.declared}
 
     def reduce_rows(self, reduce: Callable[..., Any], *trees: Mapping[str, Any]) -> dict[str, Any]:
@@ -212,6 +233,11 @@ class Partition:
             part * shard_length(axis, math.ceil(n / part))
             for axis, n, part in zip(axes, parameter.shape, parts, strict=True)
         ]
+        packing = None
+        if parameter.codec:  # ZeRO gathers the words before they are unpacked, so it may cut them anywhere
+            unpackers = 1 if "fsdp" in splits[-2] else parts[-2]
+            packing = Packing.of(parameter.codec, math.ceil(parameter.shape[-2] / unpackers), unpackers)
+            shape[-2] = round_up(unpackers * packing.words, parts[-2])
         if stacked:
             shape, splits = [len(names), *shape], [self._present(("pipe",)), *splits]
-        return Stored(parameter, names, stacked, tuple(shape), tuple(splits))
+        return Stored(parameter, names, stacked, tuple(shape), tuple(splits), WORD if packing else FLOAT32, packing)

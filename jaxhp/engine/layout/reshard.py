@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from jax import Array
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jaxhp.base.runtime import cluster
+from jaxhp.core.quantisation import Packing, pack
+from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.noise import rounded_at_random, seed_of
 from jaxhp.engine.layout.partition import Partition, Stored
 
@@ -53,7 +56,7 @@ class Resharder:
 
     def _stack(self, logical: dict[str, Array]) -> dict[str, Array]:
         def cast(name: str, array: Array) -> Array:
-            dtype = self.logical[name].dtype
+            dtype = array.dtype if self._partition.declared[name].codec else self.logical[name].dtype
             return rounded_at_random(array, dtype, seed_of(name)) if self._at_random else array.astype(dtype)
 
         stored = self._partition.stack({name: cast(name, logical[name]) for name in self.logical}, jnp)
@@ -61,16 +64,22 @@ class Resharder:
 
 
 def pieces(partition: Partition) -> list[Partition]:
-    """Parts of a model that a device has room to hold twice, while their form changes."""
+    """Parts of a model that a device has room to hold twice, while their form changes.
+
+    A part has whole stacks, but for quantised ones, which a device need not have room to hold unpacked.
+    """
     names: list[set[str]] = []
     size = 0
     for leaf in partition.stored.values():
-        more = 4 * math.prod(leaf.shape) // math.prod(partition.sizes[axis] for axes in leaf.splits for axis in axes)
-        if not names or size + more > PIECE_BYTES:
-            names.append(set())
-            size = 0
-        names[-1].update(filter(None, leaf.names))
-        size += more
+        groups = [(name,) for name in leaf.names if name] if leaf.packing else [leaf.names]
+        devices = math.prod(partition.sizes[axis] for axes in leaf.splits for axis in axes)
+        for group in groups:
+            more = 4 * leaf.size * len(group) // len(leaf.names) // devices
+            if not names or size + more > PIECE_BYTES:
+                names.append(set())
+                size = 0
+            names[-1].update(filter(None, group))
+            size += more
     return [partition.only(piece) for piece in names]
 
 
@@ -85,11 +94,46 @@ def read_stored(
     read: Read, partition: Partition, mesh: Mesh | AbstractMesh, at_random: bool = False
 ) -> dict[str, Array]:
     """Reads the partition's parameters straight onto the mesh, in stored form."""
-    stored: dict[str, Array] = {}
-    for piece in pieces(partition):
+    quantised = {name for name, declared in partition.declared.items() if declared.codec}
+    stored = _read_quantised(read, partition.only(quantised), mesh)
+    for piece in pieces(partition.only(partition.declared.keys() - quantised)):
         resharder = Resharder(piece, mesh, at_random)
         stored |= jax.block_until_ready(cluster.call(resharder.stack, read(resharder.logical)))
     return stored
+
+
+def _read_quantised(read: Read, partition: Partition, mesh: Mesh | AbstractMesh) -> dict[str, Array]:
+    """Packs one matrix at a time, into its row of a stack."""
+    shardings = {key: NamedSharding(mesh, spec) for key, spec in partition.specs.items()}
+    stored = {key: jnp.zeros(leaf.shape, leaf.dtype, device=shardings[key]) for key, leaf in partition.stored.items()}
+
+    @cache
+    def writer(packing: Packing, sharding: NamedSharding, *types: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+        write = jax.jit(partial(_with_row, packing, sharding), out_shardings=sharding, donate_argnums=0)
+        return cluster.compiled(write, *types, np.int32(0))
+
+    for piece in pieces(partition):
+        matrices = read(Resharder(piece, mesh).logical)
+        for key, leaf in piece.stored.items():
+            for row, name in enumerate(leaf.names):
+                if name:
+                    inputs = stored[key], matrices.pop(name)
+                    types = (jax.ShapeDtypeStruct(one.shape, one.dtype, sharding=one.sharding) for one in inputs)
+                    write = writer(leaf.packing, shardings[key], *types)
+                    stored[key] = jax.block_until_ready(write(*inputs, np.int32(row)))
+    return stored
+
+
+def _with_row(packing: Packing, sharding: NamedSharding, stack: Array, matrix: Array, row: Array) -> Array:
+    """`stack.at[row].set(pack(matrix))`, for which no stage gathers the rows of another."""
+    spec = sharding.spec
+
+    @jax.shard_map(mesh=sharding.mesh, in_specs=(spec, jax.P(), jax.P(*spec[1:])), out_specs=spec)
+    def written(rows: Array, row: Array, words: Array) -> Array:
+        return rows.at[row - c.index("pipe") * len(rows)].set(words, mode="drop", wrap_negative_indices=False)
+
+    by_column = NamedSharding(sharding.mesh, jax.P(*spec[1:-2], None, spec[-1]))  # XLA knows no direct way
+    return written(stack, row, jax.lax.with_sharding_constraint(pack(matrix, packing, stack.shape[1:]), by_column))
 
 
 def _moved(leaf: Stored, sizes: dict[str, int]) -> list[tuple[str, ...] | None]:

@@ -174,14 +174,14 @@ class Sharded:
         rule = max((self.task.policy[name] for name in leaf.names if name), key=lambda rule: rule.stored.itemsize)
         if master is None:
             assert frozen is not None
-            value, use = frozen, Use(rule, gradient=None)
+            value, use = frozen, Use(rule, gradient=None, packing=leaf.packing)
         else:  # a stack with rows of both kinds has two arrays, each with zeros in the other's rows
             value, use = master if frozen is None else master + frozen.astype(master.dtype), Use(rule)
             value = value.astype(rule.stored)
         dim, zero = leaf.fsdp_dim, self.partition.layout.zero
         if dim is None:
             return Weight(value, master, use)
-        if leaf.declared.shape[dim] < leaf.shape[dim]:
+        if leaf.declared.shape[dim] < leaf.shape[dim] and not leaf.packing:
             use = replace(use, unpadded=(dim, leaf.declared.shape[dim]))
         if zero == 3:
             return Weight(value, master, replace(use, gather=dim, scatter=dim))

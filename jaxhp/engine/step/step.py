@@ -26,7 +26,7 @@ class State(NamedTuple):
     step: Array  # global batches seen, skipped ones too
     updates: Array  # those of them that were applied
     inherited_updates: Array  # those from before a fork, which the schedule does not count
-    frozen: Arrays  # the parameters that do not train, in stored form and in their compute dtypes
+    frozen: Arrays  # the parameters that do not train, in stored form: in their compute dtypes, or quantised
     ceilings: Array  # of the loss and the gradient norm: a step that is above either is skipped
     inherited_steps: Array  # those of `step` that are from before a fork
     average: Arrays  # of `params` over the steps, if the run keeps one

@@ -23,7 +23,7 @@ from jaxhp.core.parameters import parameters
 from jaxhp.core.protocols import Model
 from jaxhp.data.find.defaults import data_defaults, kinds_of
 from jaxhp.data.find.sources import open_windows
-from jaxhp.engine.layout.reshard import Read, read_stored
+from jaxhp.engine.layout.reshard import Read
 from jaxhp.models.architecture import resolve_architecture
 from jaxhp.models.gpt import types_of
 from jaxhp.run.load.completion import Completion
@@ -31,7 +31,7 @@ from jaxhp.run.load.export import Export
 from jaxhp.run.load.model_source import ModelSource
 from jaxhp.run.load.placed import held_in, recipe_to_use
 from jaxhp.run.load.prompts_file import complete_file
-from jaxhp.run.load.starting import weights_for
+from jaxhp.run.load.starting import read_weights, weights_for
 from jaxhp.run.load.weights import ModelWeights
 from jaxhp.run.load.writer import Current, Writer
 from jaxhp.run.loop.evaluate import Snapshot, evaluate
@@ -77,7 +77,7 @@ class LanguageModel:
           >>> module = jaxhp.load("runs/first").module
           >>> logits = module(jnp.array([[72, 105]]))  # [sample, position, vocab]
         """
-        program = self._program({"mesh": "1x1x1", "precision.compute": "float32"})
+        program = self._program(self._source, {"mesh": "1x1x1", "precision.compute": "float32"})
         with self._reading() as read:
             return program.model.with_weights(optax.tree.cast(read(program.resharder.logical), jnp.float32))
 
@@ -121,13 +121,13 @@ class LanguageModel:
         chosen = data_defaults(build(given).data, self.tokenizer, expects_start)
         if context is None and any(kinds_of(build(given).data)):
             chosen["model.context"] = room_for_conversations(self._source.settings)
-        program = self._program(given | chosen)
+        program = self._program(self._source if "module" in vars(self) else self._source.as_trained, given | chosen)
         windows = open_windows(
             program.recipe.config.data, self.tokenizer, program.recipe.context, self.architecture.vocab
         )
-        with self._reading(program) as read:
-            params = read_stored(read, program.partition, program.mesh)
-        means, tokens = evaluate(program, Snapshot(params, {}), windows)
+        with self._reading(program, as_trained=True) as read:
+            params, frozen = read_weights(read, self._source, program)
+        means, tokens = evaluate(program, Snapshot(params, frozen), windows)
         if not tokens:
             raise InputError("the data has no target that counts, so it has no loss: mask_after_eot leaves all out.")
         with np.errstate(over="ignore"):
@@ -310,22 +310,25 @@ class LanguageModel:
         return Writer(self._source, self.tokenizer, self._platform, BUILT_IN)
 
     def _current(self) -> Current:
-        return Current(self._reading, parameters(self.module) if "module" in vars(self) else {})
+        return Current(
+            partial(self._reading, as_trained=True), parameters(self.module) if "module" in vars(self) else {}
+        )
 
     @contextmanager
-    def _files(self, program: Program | None = None) -> Iterator[ModelWeights]:
+    def _files(self, program: Program | None = None, as_trained: bool = False) -> Iterator[ModelWeights]:
         """Keeps a checkpoint from being pruned meanwhile."""
         self._source = self._source.reopened()
+        source = self._source.as_trained if as_trained else self._source
         try:
-            yield weights_for(self._source, program) if program else ModelWeights(self._source)
+            yield weights_for(source, program) if program else ModelWeights(source)
         finally:
             self._source.release()
 
     @contextmanager
-    def _reading(self, program: Program | None = None) -> Iterator[Read]:
+    def _reading(self, program: Program | None = None, as_trained: bool = False) -> Iterator[Read]:
         """The weights that `module` holds, if it exists. Or else the files', so that no device need hold them all."""
         if "module" not in vars(self):
-            with self._files(program) as files:
+            with self._files(program, as_trained) as files:
                 yield files.read
             return
         expected, weights = types_of(self.architecture), parameters(self.module)
@@ -339,5 +342,5 @@ class LanguageModel:
                 )
         yield held_in(weights)
 
-    def _program(self, given: Flat) -> Program:
-        return Program(*recipe_to_use(self._source, self._platform, given))
+    def _program(self, source: ModelSource, given: Flat) -> Program:
+        return Program(*recipe_to_use(source, self._platform, given))

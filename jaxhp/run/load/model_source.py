@@ -41,7 +41,7 @@ class ModelSource:
     adapter: "Adapter | None" = None
     base: "ModelSource | None" = None  # what the `adapter` goes on
     rows: "tuple[Mapping[str, Rows], ...]" = ()  # by table: rows that take other values, one change after another
-    keeps_adapters: bool = False  # a new run goes on training them, so they are not merged
+    keeps_adapters: bool = False  # they are not merged: a new run goes on training them, or see `as_trained`
     averaged: bool = False  # of a checkpoint: its average of the weights is read
 
     @property
@@ -64,6 +64,11 @@ class ModelSource:
         """Whether its weights may lie just beside values of a half dtype, to which a cast would take them back."""
         is_tuned = self.adapter or (self.manifest and "config" in self.provenance)  # from values of any dtype
         return bool(is_tuned or half_dtype(self.provenance.get("config", {})))
+
+    @property
+    def as_trained(self) -> "ModelSource":
+        """To evaluate or sample from. A quantised run keeps its adapters apart, so its matrices are quantised again."""
+        return replace(self, keeps_adapters=self.settings.get("precision.frozen", "compute") != "compute")
 
     def release(self) -> None:
         """Lets the checkpoint be pruned."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,9 +37,13 @@ _UNROLL = 4096  # with one layer in each stored array, none is copied out of a s
 
 
 def recipe_to_use(source: ModelSource, platform: str, given: Flat, own: OwnParts = BUILT_IN) -> tuple[Recipe, Mesh]:
-    """The model's own settings, under the `given` ones. Its adapters are merged, so it has none."""
+    """The model's own settings, under the `given` ones. Its adapters are merged, unless it keeps them."""
     carried = ["model.", "precision.keep_fp32", "precision.allow_half"]
-    if own.model is not None and not source.settings.get("lora.rank"):
+    saved, has_adapters = {}, bool(source.settings.get("lora.rank"))
+    if source.keeps_adapters and source.manifest:  # see `ModelSource.as_trained`
+        carried += ["precision.frozen", *(["lora.rank", "lora.alpha"] if has_adapters else ["freeze"])]
+        saved = source.manifest.names
+    elif own.model is not None and not has_adapters:
         carried.append("freeze")  # a user's model may have parameters that nothing reads, if they are frozen
     inherited = {key: value for key, value in source.settings.items() if key.startswith(tuple(carried))}
     config = build(inherited | given | {"platform": platform})
@@ -47,7 +52,8 @@ def recipe_to_use(source: ModelSource, platform: str, given: Flat, own: OwnParts
     shape = shape.filled(len(devices))
     config.batch.micro = max(EVALUATION_TOKENS // config.model.context, 1)
     config.batch.accumulation = 2 * shape.pipe - 1
-    return resolve(config, shape, devices[0].platform, None, inherited, own.names), make_mesh(shape, devices)
+    recipe = resolve(config, shape, devices[0].platform, None, inherited, own.names)
+    return replace(recipe, saved=saved), make_mesh(shape, devices)
 
 
 def held_in(weights: Arrays) -> Read:
@@ -91,7 +97,7 @@ class Placed:
         needed = ROW_STEP * math.ceil(needed / ROW_STEP) if needed > ROW_STEP else 1 << (needed - 1).bit_length()
         most = math.ceil(batch / generator.replicas) if batch else rows_that_fit(generator, capacity, self._memory)
         rows = max(min(needed, most), 1)
-        advance: Any = partial(generator.advance, self._params, {}, np.int32(step))
+        advance: Any = partial(generator.advance, {}, self._params, np.int32(step))
         return Queue(generator, advance, rows, capacity, prompts, count, rules)
 
     def _arrange(self, mesh: str) -> None:

@@ -21,7 +21,12 @@ def load_weights(source: ModelSource, program: Program) -> tuple[Arrays, Arrays]
     """The trained and the frozen parameters of a run from `init`, in stored form on the program's mesh."""
     if source.manifest:
         require_same_constants(program.model.constants, source.path, source.manifest)
-    read, mesh = first_weights(source, program), program.mesh
+    return read_weights(first_weights(source, program), source, program)
+
+
+def read_weights(read: Read, source: ModelSource, program: Program) -> tuple[Arrays, Arrays]:
+    """The same, as `read` gives those of the `source`."""
+    mesh = program.mesh
     return read_stored(read, program.partition, mesh), read_stored(read, program.frozen, mesh, source.rounds_at_random)
 
 
@@ -33,7 +38,7 @@ def rounds_at_random(source: ModelSource | None, program: Program) -> bool:
 
 
 def first_weights(source: ModelSource | None, program: Program) -> Read:
-    """Reads them as they are given, before any that is frozen has been rounded to its compute dtype."""
+    """Reads them as they are given, before any that is frozen has been rounded to its compute dtype or quantised."""
     if source is None:
         return lambda like: _initial(program, like)
     if program.recipe.config.fork:
@@ -57,12 +62,14 @@ def weights_for(source: ModelSource, program: Program) -> ModelWeights:
 
 def _initial(program: Program, like: Types) -> Arrays:
     """What a run from scratch would start with, in float32."""
-    part = program.task.partition.only(like)
+    quantised = [name for name in like if program.task.partition.declared[name].codec]
+    part = program.task.partition.only(like.keys() - quantised)
 
     def draw(seed: jax.Array) -> Arrays:
         stored = {key: array for key, array in program.task.initial_params(seed).items() if key in part.stored}
         stored = jax.lax.with_sharding_constraint(stored, program.shardings(part.specs))
-        return part.unstack(jax.lax.optimization_barrier(stored))  # or each row's slice would compile its own draw
+        stored = jax.lax.optimization_barrier(stored)  # or each row's slice would compile its own draw
+        return part.unstack(stored) | program.task.initial_values(seed, quantised)
 
     shardings = {name: one.sharding for name, one in like.items()}
     return cluster.call(jax.jit(draw, out_shardings=shardings), np.uint32(program.recipe.config.seed))

@@ -46,7 +46,7 @@ class Writer:
         self._vocab = model["model.vocab"]
         self._positions = model.get("model.max_context") or source.settings["model.context"]
         self._step = source.manifest.step if source.manifest else 0
-        self._placed: dict[tuple[str | None, str | None], Placed] = {}  # the latest, by its mesh and dtype
+        self._placed: dict[tuple[str | None, str | None, bool], Placed] = {}  # the latest, by mesh, dtype and form
         self._filled_from: Arrays | None = None
 
     @property
@@ -133,8 +133,9 @@ class Writer:
         return placed.queue(ids, options.tokens, rules, self._positions, options.batch, self._step), stops
 
     def _placed_for(self, weights: Current, options: Options) -> Placed:
-        if (key := (options.mesh, options.compute)) not in self._placed:
-            self._placed, self._filled_from = {key: Placed(self._source, self._own, self._platform, *key)}, None
+        source = self._source if weights.held else self._source.as_trained
+        if (key := (options.mesh, options.compute, source.keeps_adapters)) not in self._placed:
+            self._placed, self._filled_from = {key: Placed(source, self._own, self._platform, *key[:2])}, None
         if self._filled_from is None or not _are_same(self._filled_from, weights.held):
             self._filled_from = None
             self._placed[key].fill(weights.reading())

@@ -31,7 +31,7 @@ def inherit(stored: Flat, given: Flat, kind: Literal["resume", "fork", "init"] =
 def defines_model(key: str, stored: Flat) -> bool:
     """Whether the weights that were trained under `stored` are of no use once this setting changes."""
     shapes = RULES[key].get("shapes_weights")
-    return BINDINGS[key] is Binding.BINDS_WEIGHTS or bool(shapes and shapes.applies(stored.get(shapes.key)))
+    return BINDINGS[key] is Binding.BINDS_WEIGHTS or bool(shapes and shapes.holds(stored))
 
 
 def defines_trained(key: str, stored: Flat) -> bool:

@@ -1,4 +1,4 @@
-"""Marks the parameters that do not train, those that do not decay, and Muon's matrices."""
+"""Marks the parameters that do not train, those that are quantised, those that do not decay, and Muon's matrices."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -23,8 +23,9 @@ def marked(
     policy: dict[str, Rule],
     config: Config,
     saved: Mapping[str, Collection[str]],
+    as_weights: Collection[str],
 ) -> Declarations:
-    """As `freeze`, `lora.` and `optimizer.` say. `saved` is as in `Recipe`."""
+    """As the settings say. `saved` is as in `Recipe`, and `as_weights` are given to their layers as `Weight`s."""
     nodes = list(walk(model))
     recognized = recognize(nodes)
     in_norms = {node.path for node in nodes if recognized.get(id(node.value)) in ELEMENTWISE}  # whatever their shape
@@ -36,6 +37,10 @@ def marked(
     declared = {name: replace(one, decays=name not in no_decay) for name, one in declared.items()}
     for name in frozen & declared.keys():  # each is held in the dtype that it computes in
         declared[name] = replace(declared[name], trains=False, dtype=policy[name].compute)
+    if (codec := config.precision.frozen) != "compute":
+        declared = _quantised(
+            declared, [node for node in nodes if node.path in frozen and node.path in as_weights], codec
+        )
     if config.optimizer.kind != "muon":
         return declared
     return _with_matrices(
@@ -45,6 +50,22 @@ def marked(
 
 def _covered(model: nnx.Module, patterns: list[str], setting: str) -> set[str]:
     return covered_paths(model, patterns, setting) if patterns else set()
+
+
+def _quantised(declared: Declarations, frozen: list[Node], codec: str) -> Declarations:
+    """The kernels of the blocks' dense layers, but for routers. Only those are unpacked inside their products."""
+    names = [
+        node.path
+        for node in frozen
+        if node.path.endswith(".kernel") and split_name(node.path)[0] is not None
+        if node.parent and isinstance(layer := node.parent.value, Dense) and layer.takes_adapter
+    ]
+    if not names:
+        raise InputError(
+            f"precision.frozen is {codec!r}, but can have no effect: it quantises the matrices of jaxhp.layers in the "
+            "blocks of a jaxhp.Model with no loss of its own, and this run freezes none. Leave it out."
+        )
+    return declared | {name: replace(declared[name], codec=codec) for name in names}
 
 
 def _with_matrices(declared: Declarations, nodes: dict[str, Node], with_adam: Collection[str]) -> Declarations:

@@ -77,7 +77,8 @@ class BuiltModel:
         # In a `Model`, other code would sum a half-precision gradient over the microbatch, whose size is the layout's.
         follows = found.keys() if own.loss else weight_names(module)
         self.policy = {name: found[name] if name in follows else _OUTSIDE_THE_LAYERS for name in declared}
-        self.declared = marked(declared, module, self.policy, config, recipe.saved)
+        as_weights = () if own.loss else weight_names(module, wrapped=False)
+        self.declared = marked(declared, module, self.policy, config, recipe.saved, as_weights)
 
     def attention(self) -> dict[str, AttentionShape]:
         """What each layer that may have a fused kernel asks of it, by path. Layers that differ only in their windows

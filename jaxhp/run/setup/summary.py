@@ -1,5 +1,7 @@
 """What a run says as it opens."""
 
+import math
+
 from jaxhp.base.config.flat import flag
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import counted, say, warn
@@ -76,7 +78,9 @@ def _trained(job: Job, program: Program) -> str:
         adapters += ", which go on from the model's own"
     if (tokens := job.recipe.config.lora.tokens) and job.tokenizer:
         adapters += f", and in the rows of {and_more([repr(job.tokenizer.decode([token])) for token in tokens])}"
-    return f"{program.partition.parameters:,} parameters ({share:.2%}){adapters}; the rest are frozen"
+    packed = sum(math.prod(one.shape) for one in program.frozen.declared.values() if one.codec)
+    quantised = f", {packed:,} of them in {job.recipe.config.precision.frozen}" if packed else ""
+    return f"{program.partition.parameters:,} parameters ({share:.2%}){adapters}; the rest are frozen{quantised}"
 
 
 def _chosen_for_init(job: Job) -> str:

@@ -45,6 +45,8 @@ def narrowed(recipe: Recipe) -> Recipe:
     config, model = recipe.config.model_copy(deep=True), recipe.model.narrowed(recipe.layout, *BUDGETS[recipe.platform])
     if model.sizes().get("layers") != recipe.model.sizes().get("layers"):  # these may name blocks that are gone
         config.freeze = [pattern for pattern in config.freeze if not re.match(r"blocks\.[\d[]", pattern)]
+        if config.freeze != recipe.config.freeze and not config.lora.rank:  # no matrix may be left to quantise
+            config.precision.frozen = "compute"
         config.optimizer.no_decay = config.precision.keep_fp32 = config.precision.allow_half = []
     return replace(recipe, config=config, model=model)
 
