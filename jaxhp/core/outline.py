@@ -81,7 +81,8 @@ class DeviceSizes:
         zero, trained = layout.zero_stage, self.trained
         cast = size * trained.owned if size < 4 else 0
         copies = self.weight_bytes(size).whole if zero in (1, 2) else cast  # those two gather the frozen weights too
-        return copies + size * self.largest_packed, sum_bytes * (trained.owned if zero > 1 else trained.whole)
+        unpacked = 2 * size * self.largest_packed  # two products that share their input may be ready at once
+        return copies + unpacked, sum_bytes * (trained.owned if zero > 1 else trained.whole)
 
 
 class Placed(NamedTuple):

@@ -21,7 +21,7 @@ from jaxhp.base.errors import InputError
 from jaxhp.core.precision.policy import FLOAT32, Rule
 from jaxhp.core.quantisation import Packing, unpack
 from jaxhp.core.spmd import collectives as c
-from jaxhp.core.spmd.opaque import barrier, call_opaque
+from jaxhp.core.spmd.opaque import barrier, call_opaque, sealed
 from jaxhp.core.spmd.ordering import after
 from jaxhp.core.spmd.products import widened_from
 
@@ -155,7 +155,10 @@ def add_bias(x: Array, bias: Weight) -> Array:
 
 
 def _gathered(value: Array, use: Use) -> Array:
-    value = value if use.packing else value.astype(use.rule.compute)
+    if not use.packing:
+        value = value.astype(use.rule.compute)
+    elif use.gather is not None:  # or XLA would transpose a copy of the whole stack for the gather
+        value = sealed(value)
     return value if use.gather is None else c.gather(value, "fsdp", use.gather)
 
 
