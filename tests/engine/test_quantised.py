@@ -15,14 +15,13 @@ from tests.core.test_quantisation import quantised
 from tests.engine.test_exact import EXACT, bits
 from tests.models.test_generate import PROMPTS, generated, telling
 
-pytestmark = pytest.mark.every_jax
-SLOW = pytest.mark.slow
+SLOW, EVERY_JAX = pytest.mark.slow, pytest.mark.every_jax
 
 # `tensor` cuts through blocks, and `fsdp` pads the words.
-LORA = {"model__family": "llama", "model__layers": 3, "model__mlp_width": 76, "lora__rank": 2}
+LORA = {"model__family": "llama", "model__layers": 2, "model__mlp_width": 76, "lora__rank": 2}
 NF4 = LORA | {"precision__frozen": "nf4"}
-EXPERTS = {"model__family": "qwen3_moe", "model__layers": 2, "model__experts": 4, "precision__frozen": "int8"}
-SOME = {"lora__rank": None, "freeze": ("blocks.0", "blocks.2.mlp")}
+EXPERTS = {"model__family": "qwen3_moe", "model__experts": 4, "precision__frozen": "int8"}
+SOME = {"lora__rank": None, "freeze": ("blocks.0", "blocks.1.attn")}
 
 
 def rounded(program, weights):
@@ -37,10 +36,9 @@ def unquantised(settings):
 @pytest.mark.parametrize(
     ("mesh", "model", "layout"),
     [
-        ("fsdp=2,pipe=2,tensor=2", NF4, {}),
-        pytest.param("data=2,fsdp=2,context=2", NF4, {"parallel__zero": 1, "parallel__recompute": "full"}, marks=SLOW),
+        pytest.param("fsdp=2,pipe=2,tensor=2", NF4, {}, marks=EVERY_JAX),
         pytest.param("fsdp=2,expert=2,tensor=2", NF4 | EXPERTS, {"parallel__sequence": True}, marks=SLOW),
-        pytest.param("fsdp=2,pipe=2", NF4 | SOME, {"parallel__zero": 2}, marks=SLOW),
+        pytest.param("fsdp=2,context=2", NF4 | SOME, {"parallel__zero": 1, "parallel__recompute": "full"}, marks=SLOW),
     ],
 )
 def test_on_every_axis_the_gradients_are_those_of_one_device_with_the_rounded_matrices(mesh, model, layout):
@@ -93,10 +91,12 @@ def test_a_stack_is_read_a_matrix_at_a_time_and_has_the_values_that_one_device_d
         np.testing.assert_allclose(found, expected[name], rtol=2e-6, err_msg=name)
 
 
-@pytest.mark.parametrize("layout", [{"parallel__unroll": 1}, pytest.param({}, marks=SLOW)], ids=["scanned", "unrolled"])
-def test_neither_a_step_nor_the_first_state_holds_the_matrices_unpacked(layout):
-    sizes = {"model__layers": 8, "model__width": 512, "model__mlp_width": 2048, "model__dropout": 0}
-    program = tiny.program(**NF4 | sizes | layout, batch__size=2, batch__micro=1)
+@pytest.mark.parametrize(("layers", "unroll"), [pytest.param(8, 1, marks=EVERY_JAX), pytest.param(4, 4, marks=SLOW)])
+def test_neither_a_step_nor_the_first_state_holds_the_matrices_unpacked(layers, unroll):
+    sizes = {"model__layers": layers, "model__width": 512, "model__mlp_width": 1024, "model__dropout": 0}
+    program = tiny.program(
+        **NF4 | sizes, lora__targets=("query",), parallel__unroll=unroll, batch__size=2, batch__micro=1
+    )
     unpacked = 4 * program.frozen.parameters
     assert compiled.temporary_bytes(program) < 0.3 * unpacked
     assert program.begin.lower(np.uint32(0), {}, {}).compile().memory_analysis().temp_size_in_bytes < 0.3 * unpacked

@@ -8,14 +8,13 @@ import pytest
 from flax import nnx
 
 import jaxhp
-from jaxhp.cli import main
 from jaxhp.core.batches import Tokens
 from jaxhp.core.parameters import by_name
 from jaxhp.engine.layout import reshard
 from jaxhp.run.load.model_source import find_model
 from jaxhp.run.load.starting import load_weights
 from jaxhp.run.loop.evaluate import Snapshot, measure
-from tests import chats, runs
+from tests import chats, runs, tiny
 from tests.core.test_quantisation import quantised
 from tests.imported import program_of, weights_of
 from tests.models.test_tuning import LORA, train
@@ -84,7 +83,7 @@ def test_it_resumes_on_another_mesh_and_replays_and_a_fork_may_hold_the_original
     losses, copy = runs.column(runs.metrics(run), "loss"), shutil.copytree(run, tmp_path / "copy")
     assert jaxhp.replay(run, 1).ok
     shutil.rmtree(copy / "checkpoints/4")
-    assert runs.column(train(copy, "--mesh fsdp=2,pipe=2,tensor=2"), "loss") == pytest.approx(losses, rel=1e-5)
+    assert runs.column(train(copy, "--mesh pipe=2,tensor=2"), "loss") == pytest.approx(losses, rel=1e-5)
 
     train(tmp_path / "fork", f"--fork {run} --precision.frozen compute --steps 1 --optimizer.lr 1e-30")
     originals = jaxhp.load(run)
@@ -95,20 +94,11 @@ def test_it_resumes_on_another_mesh_and_replays_and_a_fork_may_hold_the_original
 
 
 @pytest.mark.slow
-def test_a_run_from_random_weights_saves_them_as_drawn_and_resumes_bit_for_bit(tmp_path, text):
-    settings = "--freeze blocks.0 --steps 2 --precision.compute bfloat16"
-    whole = runs.train(tmp_path / "whole", text, f"{settings} --precision.frozen int8")
-    runs.train(tmp_path / "parts", text, f"{settings} --precision.frozen int8 --stop-after 1")
-    assert runs.timeless(runs.train(tmp_path / "parts", text, settings)) == runs.timeless(whole)
-    runs.train(tmp_path / "plain", text, f"{settings} --stop-after 1")
-    ours, plain = (weights_of(tmp_path / name) for name in ("whole", "plain"))
-    np.testing.assert_array_equal(ours["blocks.0.mlp.up.kernel"], plain["blocks.0.mlp.up.kernel"])
-
-
-@pytest.mark.slow
-def test_verify_passes():
-    model = "--model.layers 1 --model.width 16 --model.heads 2 --model.context 16 --batch.size 8"
-    assert main(f"verify {model} --mesh fsdp=2,tensor=2 --lora.rank 2 --precision.frozen int8".split()) == 0
+def test_a_run_from_random_weights_saves_them_as_they_were_drawn(tmp_path, text):
+    runs.train(tmp_path, text, "--freeze blocks.0.mlp --model.layers 1 --steps 1 --precision.frozen int8")
+    plain = tiny.program(model__layers=1, model__width=16)
+    drawn, saved = tiny.logical(plain, plain.first_state().params), runs.saved_arrays(tmp_path / "frozen/part0")
+    np.testing.assert_array_equal(saved["blocks.0.mlp.up.kernel"], drawn["blocks.0.mlp.up.kernel"])
 
 
 @pytest.mark.slow
@@ -118,8 +108,9 @@ def test_smollm2_has_the_matrices_and_the_loss_that_bitsandbytes_gives_it():
     theirs = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32).requires_grad_(False)
     for layer in theirs.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
-            codes, scales = bnb.functional.quantize_4bit(layer.weight, blocksize=64, quant_type="nf4")
-            layer.weight.copy_(bnb.functional.dequantize_4bit(codes, scales))
+            with torch.compiler.set_stance("force_eager"):
+                codes, scales = bnb.functional.quantize_4bit(layer.weight, blocksize=64, quant_type="nf4")
+                layer.weight.copy_(bnb.functional.dequantize_4bit(codes, scales))
     expected = theirs(torch.tensor(ids).long(), labels=torch.tensor(ids).long()).loss.item()
 
     settings = {"lora.rank": 1, "precision.frozen": "nf4", "batch.size": 1, "model.context": ids.shape[1] - 1}

@@ -164,6 +164,13 @@ def test_twice_the_context_axis_nearly_halves_the_activations_of_32k_tokens_and_
     assert two > 1.8 * four
 
 
+def test_lora_on_70_billion_parameters_in_nf4_fits_one_h100_as_estimated():
+    words = ["plan", Path(__file__).parents[2] / "configs/llama-3.1-70b-qlora.yaml", "--compile", "--json"]
+    found = json.loads(runs.in_new_process(words, env=os.environ | {"XLA_FLAGS": "", "PYTHONPATH": FOLDER}).stdout)
+    assert found["fits"] and (found["target"], found["devices"]) == ("H100", 1) and found["parameters"] > 70e9
+    assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.05)
+
+
 def test_no_generated_token_copies_the_cache():
     code = "from tests.models.test_generate import copies_of_the_cache; print(copies_of_the_cache('gpu'))"
     environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": FOLDER}
