@@ -51,6 +51,10 @@ class Resharder:
         self.stack = jax.jit(self._stack, out_shardings=stored)
 
     def _unstack(self, stored: dict[str, Array]) -> dict[str, Array]:
+        stored = {
+            key: _by_column(stored[key], leaf.spec, self._between[key].mesh) if leaf.packing else stored[key]
+            for key, leaf in self._partition.stored.items()
+        }
         logical = self._partition.unstack(jax.lax.with_sharding_constraint(stored, self._between))
         return {name: array.astype(self.logical[name].dtype) for name, array in logical.items()}
 
@@ -132,8 +136,14 @@ def _with_row(packing: Packing, sharding: NamedSharding, stack: Array, matrix: A
     def written(rows: Array, row: Array, words: Array) -> Array:
         return rows.at[row - c.index("pipe") * len(rows)].set(words, mode="drop", wrap_negative_indices=False)
 
-    by_column = NamedSharding(sharding.mesh, jax.P(*spec[1:-2], None, spec[-1]))  # XLA knows no direct way
-    return written(stack, row, jax.lax.with_sharding_constraint(pack(matrix, packing, stack.shape[1:]), by_column))
+    return written(stack, row, _by_column(pack(matrix, packing, stack.shape[1:]), spec, sharding.mesh))
+
+
+def _by_column(words: Array, stack: PartitionSpec, mesh: Mesh | AbstractMesh) -> Array:
+    """A stack or a row of it, gathered over rows and inputs. XLA knows no direct way between the two forms of it."""
+    _, *experts, _, columns = stack
+    spec = jax.P(*[None] * (words.ndim == len(stack)), *experts, None, columns)
+    return jax.lax.with_sharding_constraint(words, NamedSharding(mesh, spec))
 
 
 def _moved(leaf: Stored, sizes: dict[str, int]) -> list[tuple[str, ...] | None]:

@@ -71,7 +71,7 @@ class LanguageModel:
     def module(self) -> Model:
         """The Flax NNX model on one device: `module(tokens)` gives logits. A run's adapters are merged into it.
 
-        Its other methods all use the weights that it holds, also after they are changed.
+        Its other methods all use the weights that it holds, also after they are changed. These are never quantised.
 
         Example:
           >>> module = jaxhp.load("runs/first").module
