@@ -3,6 +3,7 @@
 import argparse
 import io
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -43,6 +44,28 @@ GPU_CASES = [
     (f"{HUGE} {LLAMA} --model.kv-heads 8", "H100", f"--mesh fsdp=32 --batch.micro 8 {FULL}"),
     (f"{HUGE} {LLAMA}", "H100", f"--mesh fsdp=4,pipe=4,tensor=4 --batch.micro 4 --parallel.zero 2 {SELECTIVE}"),
 ]
+# A few layers of published shapes.
+FAMILIES = {
+    "qwen3_5": "layers 4 width 4096 heads 16 kv-heads 4 head-width 256 delta-heads 32 delta-key-heads 16 "
+    "delta-key-width 128 value-width 128 mlp-width 12288",
+    "qwen3_5_moe": "layers 4 width 2048 heads 16 kv-heads 2 head-width 256 delta-heads 32 delta-key-heads 16 "
+    "delta-key-width 128 value-width 128 mlp-width 512 experts 256 experts-per-token 8",
+    "gemma4": "layers 4 width 2560 heads 8 kv-heads 2 head-width 256 full-head-width 512 mlp-width 10240 "
+    "sliding-window 512 window-pattern SF shared-kv-layers 2 layer-input-width 256",
+    "gpt_oss": "layers 2 width 2880 heads 64 kv-heads 8 head-width 64 mlp-width 2880 sliding-window 128 experts 32 "
+    "experts-per-token 4",
+    "deepseek_v3": "layers 2 width 2048 heads 16 head-width 192 rope-width 64 value-width 128 latent-width 512 "
+    "mlp-width 11264 dense-layers 1 experts 64 experts-per-token 6 expert-width 1408",
+    "olmo3": "layers 4 width 4096 heads 32 mlp-width 11008",
+}
+FAMILY_CASES = [
+    (
+        re.sub(r"(\S+) (\S+)", r"--model.\1 \2", f"family {family} context 4096 {sizes}"),
+        "H100",
+        f"--mesh {'expert' if 'experts' in sizes else 'fsdp'}=8 --batch.micro 4",
+    )
+    for family, sizes in FAMILIES.items()
+]
 # A user's model, mesh, and recompute.
 OWN_CASES = [
     ("convolutional network", "8x1x1", "none"),
@@ -51,7 +74,7 @@ OWN_CASES = [
     ("transformer of jaxhp's layers", "fsdp=8", "full"),
 ]
 OWN_MICRO = 2048
-CASES = {"tpu": TPU_CASES, "gpu": GPU_CASES, "own": OWN_CASES}
+CASES = {"tpu": TPU_CASES, "gpu": GPU_CASES, "families": FAMILY_CASES, "own": OWN_CASES}
 
 
 def gpt_row(model: str, target: str, layout: str) -> str:
@@ -59,7 +82,8 @@ def gpt_row(model: str, target: str, layout: str) -> str:
     words += f" --target {target} --compile --json"
     done = subprocess.run([sys.executable, "-m", "jaxhp", *words.split()], stdout=subprocess.PIPE, check=True)
     found = json.loads(done.stdout)
-    name = f"{found['parameters'] / 1e9:.2f}B" + " Llama" * ("llama" in model) + " experts" * ("experts" in model)
+    family = re.findall(r"family (\w+)", model)
+    name = " ".join([f"{found['parameters'] / 1e9:.2f}B", *(family or ["experts"] * ("experts" in model))])
     return row(name, target, layout.replace("--parallel.", "").replace("--batch.", "").replace("--mesh ", ""), found)
 
 
