@@ -73,8 +73,8 @@ def write_data(folder: Path) -> None:
 
 def draw(number: int, folder: Path) -> Drawn:
     """`folder` has what `write_data` wrote."""
-    rng = random.Random(number)
-    settings, code, parts, axes = _own_model(rng) if rng.random() < 0.3 else _gpt(rng, folder)
+    rng, family = random.Random(number), sorted(FAMILIES)[number % len(FAMILIES)]  # so that each comes up
+    settings, code, parts, axes = _own_model(rng) if rng.random() < 0.3 else _gpt(rng, folder, family)
     if rng.random() < 0.25 and "optimizer.kind" not in settings:
         code["optimizer"] = name = rng.choice(sorted(OPTIMIZERS))
         parts["optimizer"] = OPTIMIZERS[name](1e-2)
@@ -100,8 +100,7 @@ def _some(rng: random.Random, features: list[tuple[float, Flat]]) -> Flat:
     return {key: value for chance, feature in features if rng.random() < chance for key, value in feature.items()}
 
 
-def _gpt(rng: random.Random, folder: Path) -> tuple[Flat, dict[str, str], dict[str, Any], Axes]:
-    family = rng.choice(sorted(FAMILIES))
+def _gpt(rng: random.Random, folder: Path, family: str) -> tuple[Flat, dict[str, str], dict[str, Any], Axes]:
     has_experts = "experts" in FAMILIES[family].keys or rng.random() < 0.15
     choices = [[], [], [], ["tensor"], ["pipe"], ["context"], ["pipe", "tensor"], ["expert"] if has_experts else []]
     axes = dict.fromkeys(rng.choice(choices), 2)
