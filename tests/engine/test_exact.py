@@ -75,7 +75,7 @@ def test_two_processes_give_the_bits_of_one():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("first", "count"), [(2, 6), (12, 2)])
+@pytest.mark.parametrize(("first", "count"), [(0, 7), (15, 2)])
 def test_drawn_runs_have_the_same_bits_on_two_layouts(first, count):
-    """These have experts, conversations, Muon, LoRA, rotary positions, and users' models, attention and optimizer."""
+    """They have the delta rule, experts, conversations, Muon, LoRA, and users' models, attention and optimizer."""
     assert same_bits(f"--draws {count} --first {first}") == count
