@@ -1,6 +1,7 @@
 # gpt-oss-20b, fine-tuned with LoRA on packed conversations, on 8 GPUs of 80 GB.
 #   jaxhp train configs/gpt-oss-20b-lora.yaml --init openai/gpt-oss-20b --data.train chats.jsonl
 #   jaxhp plan configs/gpt-oss-20b-lora.yaml --target H100 --compile
+# The experts get adapters too, so the run is exported merged. For `export --adapter`, add `--lora.targets attn`.
 # `--init` gives the model's shape. It is spelled out here so that `plan` needs no download.
 mesh: expert=8
 steps: 1000

@@ -9,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("--prompt", metavar="TEXT", help="printed too [none]")
     many = parser.add_argument_group("many prompts")
-    many.add_argument("--prompts", metavar="FILE", help="JSON or Parquet, with prompt or messages in each record")
+    many.add_argument("--prompts", metavar="FILE", help="JSON, CSV or Parquet, with prompt or messages in each record")
     many.add_argument("--out", metavar="FILE", help="a new file for those records, with completion and finish_reason")
     many.add_argument("--batch", type=int, metavar="N", help="the most prompts at a time [64 a replica, if they fit]")
     drawing = parser.add_argument_group("drawing", "The model's generation_config.json replaces these defaults.")

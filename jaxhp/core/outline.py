@@ -160,5 +160,9 @@ class Outline:
         """What else `lora.targets` may call the layer at that path within a block."""
         return ()
 
+    def export_limits(self, original: Mapping[str, Any], adapted: Iterable[tuple[int, ...]]) -> Iterable[str]:
+        """What a run from a model with that config.json should know early. `adapted` are its adapters' shapes."""
+        return ()
+
     def describe(self) -> str | None:
         return None

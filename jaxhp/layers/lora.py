@@ -78,7 +78,7 @@ def _chosen(matrices: list[Node], targets: list[str], other_names: Callable[[str
         if not found:
             raise InputError(
                 f"lora.targets has {target}, but every block gets the same adapters, on some of {_listed(matrices)}. "
-                "Name those, and leave whole blocks out with --freeze."
+                "Name those, with spaces between, and leave whole blocks out with --freeze."
             )
         chosen += found
     return chosen

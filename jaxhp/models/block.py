@@ -1,6 +1,7 @@
 """One block of the GPT."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -18,7 +19,7 @@ Stream = dict[str, Array]
 RESIDUAL, INPUTS = "residual", "layer inputs"
 
 
-def shared_by(shape: BlockShape) -> str:
+def keys_name(shape: BlockShape) -> str:
     """The name in the stream of the keys and values that such blocks share."""
     return "keys in a window" if shape.window else "keys"
 
@@ -47,7 +48,7 @@ class Block(nnx.Module):
         self.input = LayerInput(arch) if arch.layer_input_width else None
         self.input_post_norm = norm_if(self.input)
         self.gain = Gain() if traits.layer_gain else None
-        self.sharing, self.shared = shape.sharing, shape.sharing and shared_by(shape)
+        self.sharing, self.keys_name = shape.sharing, keys_name(shape)
         self.dropout, self.residual_scale = arch.dropout, arch.residual_scale
 
     def __call__(self, stream: Stream, call: Call) -> Stream:
@@ -60,11 +61,12 @@ class Block(nnx.Module):
         return stream | {RESIDUAL: self.gain(x) if self.gain else x}
 
     def _mixed(self, x: Array, stream: Stream, call: Call) -> tuple[Array, Stream]:
-        if not self.shared:
-            return (self.attn or self.delta)(x, call), stream  # type: ignore[misc]
+        mixer: Any = self.attn or self.delta
+        if not self.sharing:
+            return mixer(x, call), stream
         if self.sharing == "keeps":
-            stream = stream | {self.shared: self.attn.keys_values(x, call)}  # type: ignore[union-attr]
-        return self.attn(x, call, keys_values=stream[self.shared]), stream  # type: ignore[misc]
+            stream = stream | {self.keys_name: mixer.keys_values(x, call)}
+        return mixer(x, call, keys_values=stream[self.keys_name]), stream
 
     def _fed_forward(self, x: Array, call: Call) -> Array:
         y = self.mlp(_normed(self.mlp_norm, x), call)

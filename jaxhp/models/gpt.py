@@ -12,7 +12,7 @@ from jaxhp.base.config.flat import Flat, build
 from jaxhp.core.protocols import Call, Model, TokenOutput
 from jaxhp.layers import Linear, Logits, PerExample, PositionEmbedding, RMSNorm, TokenEmbedding
 from jaxhp.models.architecture import Architecture
-from jaxhp.models.block import INPUTS, RESIDUAL, Block, Stream, shared_by
+from jaxhp.models.block import INPUTS, RESIDUAL, Block, Stream, keys_name
 from jaxhp.models.parts import STD, norm
 from jaxhp.models.resolve import resolve_architecture
 
@@ -45,7 +45,7 @@ class GPT(Model):
         self.embedding_scale = arch.width**0.5 if arch.traits.scaled_embedding else arch.embedding_scale
         self.logit_divisor, self.dropout = arch.logit_divisor, arch.dropout
         keeping = (one for one in arch.blocks if one.sharing == "keeps")
-        self.shared = tuple((shared_by(one), one.kv_heads, 2 * one.head_width) for one in keeping)
+        self.kept_keys = tuple((keys_name(one), one.kv_heads, 2 * one.head_width) for one in keeping)
 
     def embed(self, tokens: Array, call: Call) -> Stream:
         x = self.tokens(tokens, call)
@@ -53,7 +53,7 @@ class GPT(Model):
             x = x * self.embedding_scale
         if self.positions:
             x = x + self.positions(call)
-        stream = {name: jnp.zeros_like(x, shape=(*x.shape[:2], *sizes)) for name, *sizes in self.shared}
+        stream = {name: jnp.zeros_like(x, shape=(*x.shape[:2], *sizes)) for name, *sizes in self.kept_keys}
         if self.layer_inputs:
             stream[INPUTS] = self.layer_inputs(tokens, x, call)
         return stream | {RESIDUAL: call.dropout(x, self.dropout)}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from jaxhp.core.outline import Costs, Outline, Text
 from jaxhp.models.architecture import Architecture
 from jaxhp.models.counts import layer_flops, token_flops
 from jaxhp.models.custom import CustomGPT
+from jaxhp.models.hf.written_config import config_for
 
 DROPOUT = 0.1  # that `verify` gives a model that has none
 
@@ -91,6 +92,17 @@ class GPTOutline(Outline):
         for path in own.modules.get(layer, singly), LLAMA.modules.get(as_mlp, layer):
             yield from (path, path.rpartition(".")[2])
 
+    def export_limits(self, original: Mapping[str, Any], adapted: Iterable[tuple[int, ...]]) -> Iterable[str]:
+        try:
+            config_for(self.arch, dict(original))
+        except InputError as error:
+            yield f"this run cannot be exported: {error}"
+        if any(len(shape) > 2 for shape in adapted) and not FAMILIES[self.arch.family].experts.in_peft:
+            yield (
+                f"this run can be exported only merged, as it has adapters on {self.arch.family}'s experts. For "
+                "`export --adapter`, name other layers with --lora.targets."
+            )
+
     def describe(self) -> str:
         arch = self.arch
         parts = [arch.family, counted(arch.layers, "layer"), f"width {arch.width}", f"{arch.heads} heads"]
@@ -115,7 +127,8 @@ def _smallest(arch: Architecture, layout: Layout) -> Architecture:
         **dict.fromkeys(("head_width", "delta_key_width", "value_width"), head_width),
         **dict.fromkeys(("mlp_width", "expert_width", "shared_width"), 2 * width),
         **dict.fromkeys(("latent_width", "latent_query_width", "layer_input_width"), width),
-        **dict.fromkeys(("heads", "delta_heads", "delta_key_heads"), kv_heads * group),
+        **dict.fromkeys(("heads", "delta_key_heads"), kv_heads * group),
+        "delta_heads": kv_heads * group * min(arch.delta_heads // arch.delta_key_heads, 2),
         **dict.fromkeys(("kv_heads", "full_kv_heads"), kv_heads * group if arch.latent_width else kv_heads),
         "full_head_width": head_width if arch.full_head_width == arch.head_width else 2 * head_width,
         "score_width": head_width if arch.score_width == arch.head_width else 2 * head_width,

@@ -93,6 +93,22 @@ def test_conversations_have_the_same_ids_and_a_completion_the_same_labels(trl, t
     assert ours(tmp_path, tokenizer, pairs) == theirs(trl, tmp_path, tokenizer, pairs)
 
 
+@pytest.mark.parametrize("kind", ["plain", "system", "long", "reasoning", "tools"])
+def test_gemma_4s_reply_follows_its_generation_prompt_as_under_trls_training_template(trl, tmp_path, kind):
+    served, patched = (
+        tokenizer_with((Path(trl.__file__).parent / f"chat_templates/gemma4_v10{end}.jinja").read_text())
+        for end in ("", "_training")
+    )
+    messages, tools = RECORDS[kind]["messages"], TOOLS if kind == "tools" else None
+    bare = {"tools": [tool["function"] for tool in TOOLS]} if tools else {}
+    ((ids, labels),) = ours(tmp_path, served, [{"messages": messages} | bare])
+    if kind != "tools":  # whose prompt has no thought, after the tool's answer
+        assert ids == patched.apply_chat_template(messages)["input_ids"]
+    if kind != "reasoning":
+        prompt = served.apply_chat_template(messages[:-1], tools, add_generation_prompt=True)["input_ids"]
+        assert ids[: len(prompt)] == prompt and labels[len(prompt) - 1] == -100 != labels[len(prompt)]
+
+
 def test_records_that_need_no_template_have_the_same_labels(trl, tmp_path):
     records = [
         {"prompt": "The gate is", "completion": " shut"},

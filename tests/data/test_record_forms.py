@@ -196,6 +196,7 @@ def test_a_table_is_read_as_people_type_it(tmp_path, learned, content):
         (b"prompt;completion,text\na;b,c\n", "line 1: the header has both commas and semicolons"),
         (b'prompt,completion\na,b\nc,"d\ne,f\n', "line 3: a quote is never closed"),
         (b'prompt\tcompletion\n"a" b\tc\n', "line 2: a cell goes on after its closing quote"),
+        (b'prompt\tcompletion\n"a\tb\nc\td\ne"\tf\n', "line 2: a cell that begins with .* look like rows"),
         ("prompt,completion\na,é\n".encode("cp1252"), "line 2: the byte at offset 20 is not UTF-8"),
         ("prompt,completion\na,b\n".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
         (b"messages\n[{'role': 'user', 'content': 'it's'}]\n", "line 2: messages is not a whole list of messages"),

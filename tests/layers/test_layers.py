@@ -8,7 +8,7 @@ from flax import nnx
 
 from jaxhp import Call, InputError
 from jaxhp.core.parameters import bind, parameters
-from jaxhp.layers import MLP, Attention, Embed, Linear
+from jaxhp.layers import MLP, Attention, ClampedSwiGLU, Embed, Experts, GroupedRouter, Linear
 from jaxhp.layers.rows_product import rows_product
 from tests import traced
 from tests.own import as_users_have_it  # noqa: F401
@@ -98,3 +98,19 @@ def test_attention_gives_the_same_with_a_call_without_one_and_in_strips():
     expected = gradient(lambda x: layer(x, Call(260)))
     assert_close(gradient(jax.vmap(layer)), expected)
     assert_close(gradient(lambda x: layer(x, np.ones(260, bool))), expected)
+
+
+def test_the_clamped_activation_limits_the_gate_above_and_the_other_on_both_sides():
+    gate, up = np.float32([9, -9, 1]), np.float32([-9, 9, 2])
+    expected = [-6 * 7 / (1 + np.exp(-1.702 * 7)), 8 * -9 / (1 + np.exp(1.702 * 9)), 3 / (1 + np.exp(-1.702))]
+    np.testing.assert_allclose(ClampedSwiGLU()(gate, up), expected, rtol=1e-5)
+
+
+def test_the_balancing_loss_is_1_when_sigmoid_scores_are_even():
+    layer = Experts(8, 4, experts=4, router=GroupedRouter(8, 4, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+
+    def balance(x):
+        layer(x, call := Call(5, reports={}))
+        return call.reports["balance_loss"][0][0]
+
+    assert_close(jax.jit(balance)(0 * X), [1, 1])

@@ -163,3 +163,48 @@ def test_a_model_from_scratch_exports_as_a_family_that_can_hold_it(settings, hol
             config_for(arch)
     else:
         assert config_for(arch)[0] == holder
+
+
+def test_gemma_4_with_yarn_is_told_early_that_no_export_can_hold_it():
+    folder, yarn = FOLDER / "gemma4_text/model", {"model.rope_scaling.kind": "yarn"}
+    outline = program_of(folder, "1x1x1", yarn | {"model.rope_scaling.original_context": 8}).recipe.model
+    (limit,) = outline.export_limits(json.loads((folder / "config.json").read_text()), [])
+    assert "cannot be exported" in limit and "no yarn rotary positions" in limit
+
+
+def test_yarn_must_be_told_the_original_context():
+    with pytest.raises(InputError, match="original-context"):
+        tiny.recipe(model__family="llama", model__rope_scaling__kind="yarn")
+
+
+@pytest.mark.parametrize(
+    ("family", "newer", "older"),
+    [
+        (
+            "gemma4_experts",
+            "per_layer_config",
+            {"global_head_dim": 16, "num_global_key_value_heads": 2, "layer_types": ["sliding_attention"] * 2},
+        ),
+        (
+            "olmo3",
+            "rope_parameters",
+            {
+                "rope_theta": 5e5,
+                "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 4096},
+            },
+        ),
+    ],
+)
+def test_the_keys_that_were_published_give_the_blocks_of_those_that_transformers_saves(family, newer, older, tmp_path):
+    """Gemma's last layer is full, whatever its config says."""
+    folder = rewritten(family, tmp_path, config=lambda config: {k: config[k] for k in config if k != newer} | older)
+    assert jaxhp.load(folder).architecture.blocks == jaxhp.load(FOLDER / family / "model").architecture.blocks
+
+
+def test_qwens_decay_stays_float32_in_a_run_and_in_an_export(tmp_path):
+    folder = FOLDER / "qwen3_5_text/model"
+    policy = program_of(folder, "1x1x1", {"precision.compute": "bfloat16"}).task.policy
+    assert [policy[f"blocks.0.delta.{name}"].compute for name in ("log_rate", "key.kernel")] == ["float32", "bfloat16"]
+    tensors = load_file(jaxhp.load(folder).export(tmp_path, dtype="bfloat16") / "model.safetensors")
+    wide = {key.partition("linear_attn.")[2] for key, tensor in tensors.items() if tensor.dtype == np.float32}
+    assert wide == {"A_log", "norm.weight"}

@@ -167,7 +167,8 @@ def test_greedy_replies_are_transformers(family, tmp_path):
     theirs.generation_config.eos_token_id = None
     given = [torch.tensor([prompt]) for prompt in PROMPTS]
     expected = [theirs.generate(one, attention_mask=torch.ones_like(one), max_new_tokens=8)[0, -8:] for one in given]
-    found = generated(program_of(tmp_path, "1x1x1", {}), weights_of(tmp_path), PROMPTS, 8)
+    mesh = "pipe=2,tensor=2" if family in ("qwen3_5_text", "gemma4_text") else "1x1x1"  # a stage waits with its state
+    found = generated(program_of(tmp_path, mesh, {}), weights_of(tmp_path), PROMPTS, 8)
     assert found == [reply.tolist() for reply in expected]
 
 

@@ -12,7 +12,7 @@ import jaxhp
 from jaxhp.base.errors import InputError
 from jaxhp.core.outline import RopeScaling
 from jaxhp.models.hf.written_config import config_for
-from tests import runs
+from tests import chats, runs
 from tests.imported import assert_same_logits, weights_of
 from tests.models.test_families import FAMILIES, FOLDER, rewritten
 
@@ -32,12 +32,12 @@ WRAPPERS = {
     "qwen3_5_text": ("qwen3_5", QWEN_VISION, {}),
     "qwen3_5_moe_text": ("qwen3_5_moe", QWEN_VISION, {}),
 }
-TARGETS = {"qwen3_5_moe_text": ["attn", "delta", "shared"]}
+TARGETS = {"gemma4_text": ["all-linear"], "qwen3_5_moe_text": ["attn", "delta", "shared"]}
 
 
-def wrapped(family, folder):
+def wrapped(family, folder, **changes):
     model_type, vision, more = WRAPPERS[family]
-    text = make.config_of(family).to_dict()
+    text = make.config_of(family, **changes).to_dict()
     config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=dict(vision), **more)
     torch.manual_seed(0)
     model = make.randomized(transformers.AutoModelForImageTextToText.from_config(config))
@@ -81,8 +81,9 @@ def test_a_model_that_reads_images_is_tuned_and_goes_out_whole(family, tmp_path)
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "gemma4_experts", "qwen3_5_moe_text"])
-def test_adapters_on_experts_are_merged_and_go_to_peft_where_it_takes_them(family, tmp_path):
+def test_adapters_on_experts_are_merged_and_go_to_peft_where_it_takes_them(family, tmp_path, capsys):
     run = tuned(FOLDER / family / "model", tmp_path / "run", lora={"rank": 2})
+    assert ("only merged" in capsys.readouterr().err) == (family != "deepseek_v3")
     assert_same_logits(loaded(jaxhp.load(run).export(tmp_path / "merged")), run)
     if family != "deepseek_v3":
         with pytest.raises(InputError, match="Export it merged"):
@@ -132,6 +133,7 @@ def test_mxfp4_files_give_the_weights_that_transformers_decodes(tmp_path):
     np.testing.assert_equal(weights_of(tmp_path / "packed"), weights_of(tmp_path / "plain"))
     export = jaxhp.load(tmp_path / "packed").export(tmp_path / "export")
     np.testing.assert_equal(load_file(export / "model.safetensors"), plain)
+    assert jaxhp.load(tmp_path / "packed")._source.settings["precision.compute"] == "bfloat16"
     assert "quantization_config" not in json.loads((export / "config.json").read_text())
 
 
@@ -154,9 +156,26 @@ def test_fp8_files_give_the_weights_that_transformers_decodes(family, block, tmp
     assert_same_logits(loaded(jaxhp.load(tmp_path / "packed").export(tmp_path / "export")), tmp_path / "packed")
 
 
+def test_a_processor_finds_the_chat_template_in_an_export(tmp_path):
+    wrapped("qwen3_5_text", tmp_path / "base", vocab_size=chats.VOCAB)
+    base = chats.write_tokenizer(tmp_path / "base")
+    (base / "chat_template.jinja").unlink()
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": chats.CHATML}))
+    (base / "tokenizer_config.json").write_text('{"processor_class": "Qwen3VLProcessor"}')
+    export = jaxhp.load(base).export(tmp_path / "export")
+    assert transformers.ProcessorMixin.get_processor_dict(export)[0]["chat_template"] == chats.CHATML
+
+
+def test_a_mistral_3_that_is_saved_as_tied_keeps_the_head_that_it_has(tmp_path):
+    theirs = wrapped("ministral3", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    assert_same_logits(theirs, tmp_path)
+
+
 def with_quantization(folder, quantization):
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization, "dtype": None}))
 
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if not family.startswith("gemma4")])

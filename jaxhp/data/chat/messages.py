@@ -61,6 +61,15 @@ def is_wanted(record: dict) -> bool:
     return _mark({name: record.get(name) for name in RECORD_MARKS}, "the record") is not False
 
 
+def _is_bare(tool: dict) -> bool:
+    """As ShareGPT's files give a function. Most templates take only OpenAI's form."""
+    return "name" in tool and tool.keys().isdisjoint(("type", "function", "input_schema"))
+
+
+def _as_served(function: dict) -> dict:
+    return {"type": "function", "function": function}
+
+
 def _variables(record: dict) -> Variables:
     tools = parsed(record.get("tools") or None) or None
     if functions := None if tools else parsed(record.get("functions")):  # OpenAI's older form
@@ -68,7 +77,7 @@ def _variables(record: dict) -> Variables:
     if tools and not (isinstance(tools, list) and all(isinstance(parsed(tool), dict) for tool in tools)):
         raise ValueError(f"tools is {shown(tools)}, not a list of objects.")
     if tools:
-        tools = [{"type": "function", "function": tool} if functions else tool for tool in map(parsed, tools)]
+        tools = [_as_served(tool) if functions or _is_bare(tool) else tool for tool in map(parsed, tools)]
     options = parsed(record.get("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise ValueError(f"chat_template_kwargs is {shown(options)}, not an object.")

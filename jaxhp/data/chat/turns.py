@@ -14,6 +14,7 @@ from jaxhp.data.formats.fields import parsed
 _TAG = "Zq9{}x"  # no template trims, escapes or splits it
 _TAGS = re.compile(r"Zq9(\d+)x")
 _THINK = re.compile(r"</?think>")
+_EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 _PART_OF_A_MARKER = re.compile(r"[<\[][^<>\[\]\s]{0,30}\Z")
 
 
@@ -81,6 +82,9 @@ class Renderer:
         """The prompt that asks for the last message, if that is a reply, and the text with that message."""
         text = self._render(messages)
         prompt = self._render(messages[:-1], asks=True) if messages[1:] and messages[-1]["role"] == "assistant" else ""
+        # Gemma 4's puts this in the prompt, so that every reply follows it, but not before a reply that it is given.
+        if prompt[(same := agreement(prompt, text)) :] == _EMPTY_THOUGHT:
+            return prompt, prompt + text[same:]
         spoken = [message for message in messages if message["role"] != "system"]
         # Mistral's template puts the system's text into the user's turn, but only while that is the last.
         if not text.startswith(prompt) and 1 < len(spoken) < len(messages):

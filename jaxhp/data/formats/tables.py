@@ -84,11 +84,24 @@ def _rows(source: Input, lines: Lines) -> Iterator[tuple[Place, list[str]]]:
     try:
         for cells in csv.reader(limited(), delimiter=separator, skipinitialspace=is_spaced, strict=True):
             length = 0
+            if separator == "\t" and _may_be_several(cells):
+                raise place.error(
+                    'a cell that begins with " runs on over lines that look like rows, so the file may not quote its '
+                    f"cells. {_QUOTING} If it is one cell, save the table as CSV."
+                )
             if any(cell.strip(_BLANK if separator == _NO_SEPARATOR else None) for cell in cells):
                 yield place, cells
     except csv.Error as error:
         cause = "a quote is never closed" if "end of data" in str(error) else "a cell goes on after its closing quote"
         raise place.error(f"{cause}. {_QUOTING}") from None
+
+
+def _may_be_several(cells: list[str]) -> bool:
+    """Many programs write TSV with no quoting, in which a " is only a character."""
+    lines = "\t".join(cells).split("\n")
+    return min(len(lines), len(cells)) > 1 and all(
+        line.count("\t") == len(cells) - 1 and line[0] != "\t" for line in lines
+    )
 
 
 def _separator(header: str) -> str:

@@ -45,7 +45,7 @@ from jaxhp.data.sampling.windows import digest
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 
 PIECE_BYTES = 2**26  # of whole input files; a piece is begun once the one before has this many
-_READING = 2  # raise it when the same files come to give other tokens, so that no cache entry is served
+_READING = 3  # raise it when the same files come to give other tokens, so that no cache entry is served
 _LEAST_THREADS = 4  # of a worker, which keep the cores busy while it reads and while the last pieces end
 _HASHED = 2**26  # bytes; reading more than this at every start would be felt
 _MB = 10**6

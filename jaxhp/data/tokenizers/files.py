@@ -108,6 +108,8 @@ def read_config(source: str) -> Spec:
         config["chat_template"] = templates["default"]
     elif templates:
         config["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    elif config.get("processor_class") and not config.get("chat_template"):  # as processors used to save theirs
+        config |= read_optional(source, "chat_template.json")
     return config
 
 

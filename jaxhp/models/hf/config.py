@@ -28,6 +28,8 @@ def text_part(config: JsonObject) -> JsonObject:
         return config
     family = next((one for one in held if one.model_type == text.get("model_type")), held[0])
     outer = {key: config[key] for key in _OF_THE_WHOLE if config.get(key) is not None}
+    if text.get("tie_word_embeddings") is False:  # transformers saves Mistral 3 as tied, even with a head of its own
+        outer["tie_word_embeddings"] = False
     return {"model_type": family.model_type} | text | outer | {"architectures": [family.class_name]}
 
 

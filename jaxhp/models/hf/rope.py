@@ -31,7 +31,9 @@ def read_rope(config: JsonObject, family: Family, arch: Flat) -> Flat:
     kind, share = rope.get("rope_type", rope.get("type", "default")), (config | rope).get(_SHARE)
     if kind == "proportional" and family.traits.proportional_rope:
         kind = "linear" if rope.get("factor", 1) != 1 else "default"
-    elif "rope_share" not in family.settings or family.traits.proportional_rope:
+    elif family.traits.proportional_rope and share not in (None, 1):
+        raise Unimplemented(f"transformers has no {kind} rotary positions for a part of a head's channels.")
+    elif "rope_share" not in family.settings:
         require(_SHARE, share, None, 1.0)
     require(key, kind, *_NUMBERS)
     found["rope_theta"] = rope.get("rope_theta", arch["rope_theta"])

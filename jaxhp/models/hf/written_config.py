@@ -25,19 +25,19 @@ def config_for(arch: Architecture, original: JsonObject | None = None) -> tuple[
 
     Each candidate is read back, and taken only if it computes what `arch` does.
     """
-    ours, differences = _computation(arch), []
+    ours, differences, refusals = _computation(arch), [], []
     for config in _candidates(arch, original):
         try:
             theirs = _architecture(config)
         except InputError as error:
-            refusal = error
+            refusals.append(error)
             continue
         different = [key for key, value in _computation(theirs).items() if value != ours[key]]
         if not different:
             return theirs.family, config
         differences.append(different)
     differences.sort(key=len)
-    why = f"The nearest differs in {', '.join(differences[0])}." if differences else refusal
+    why = f"The nearest differs in {', '.join(differences[0])}." if differences else refusals[0]
     raise InputError(f"no family of transformers can hold this model. {why}")
 
 

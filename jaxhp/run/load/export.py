@@ -63,7 +63,9 @@ class Export:
         with self._folder(out, "config.json", config) as draft:
             write_weights(draft, places, types, read_in_range, untouched)
             if carried:
-                carried.copy_processors(draft)
+                carried.write_processor(
+                    draft, self._tokenizer.chat_templates.get("default") if self._tokenizer else None
+                )
             self._warn_of_rebuilt_tokenizer(draft)
 
     def write_adapter(self, out: Path, lora: LoraSettings, factors: Mapping[str, np.ndarray], read: Read) -> None:
@@ -110,7 +112,7 @@ class Export:
             "lora_alpha": lora.scale * lora.rank,
             "rank_pattern": wider,
             "alpha_pattern": {module: lora.scale * rank for module, rank in wider.items()},
-            "target_modules": rf".*{TEXT}.*\.({'|'.join(targets)})" if in_wrapper else targets,
+            "target_modules": rf".*{TEXT}(.*\.)?({'|'.join(targets)})" if in_wrapper else targets,
             "trainable_token_indices": trained_tokens or None,
             "fan_in_fan_out": not self._family.transposed,
             "inference_mode": True,

@@ -14,7 +14,7 @@ from jaxhp.models.hf.tensors import fingerprint
 from jaxhp.models.hf.weights import WeightFiles
 from jaxhp.run.load.provenance import Origin
 
-_PROCESSORS = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
+_PROCESSORS = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json", "tekken.json"
 NOT_EXPORTED = "auto_map", "quantization_config"  # the model's own code is not copied, and its weights are decoded
 
 
@@ -36,9 +36,11 @@ class Carried:
         inner = {key: value for key, value in text.items() if key not in as_given}
         return outer | {"text_config": inner | {key: value for key, value in as_given.items() if value is not None}}
 
-    def copy_processors(self, folder: Path) -> None:
+    def write_processor(self, folder: Path, chat_template: str | None) -> None:
         for path in self.processors:
             shutil.copyfile(path, folder / path.name)
+        if self.wrapper and chat_template:  # a processor does not read the tokenizer's
+            (folder / "chat_template.jinja").write_bytes(chat_template.encode())
 
 
 def carried_from(origin: Origin | None, family: Family) -> Carried | None:

@@ -16,8 +16,8 @@ def from_init(model: Flat, given: Flat) -> Flat:
     may_grow = given.get("model.vocab", 0) > model.get("model.vocab", 0)
     checked = {key: value for key, value in given.items() if not (key == "model.vocab" and may_grow)}
     _refuse_changes(model, checked, resume.defines_model)
-    for key in filter(lambda key: "rope" in key, resume.conflicts(model, given)):
-        warn(f"{resume.difference(key, model, given, 'the model to start from')}, so it must learn positions anew.")
+    if key := next((key for key in resume.conflicts(model, given) if "rope" in key), None):
+        warn(f"{resume.difference(key, model, given, 'the model to start from')}, so its rotary positions change.")
     taken = {key: value for key, value in resume.inherit(model, given, "init").items() if key.startswith("model.")}
     if "model.family" not in model:  # the user's own model
         return taken

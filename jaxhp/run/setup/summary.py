@@ -5,6 +5,7 @@ import math
 from jaxhp.base.config.flat import flag
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import counted, say, warn
+from jaxhp.core.parameters import is_factor
 from jaxhp.data.find.inputs import and_more
 from jaxhp.engine.task import Task
 from jaxhp.run.settings import resume
@@ -42,6 +43,10 @@ def announce(job: Job, program: Program) -> None:
     has_grown = job.source and vocab > job.source.settings.get("model.vocab", vocab)
     if has_grown and not {"tokens.embedding", "tokens.lora_rows"} & program.partition.declared.keys():
         warn("the embedding is frozen, so the added tokens do not learn: they stay at the mean of the others.")
+    if job.source and "config" in job.provenance:
+        adapted = (one.shape for name, one in program.partition.declared.items() if is_factor(name))
+        for limit in recipe.model.export_limits(job.provenance["config"], adapted):
+            warn(limit)
     schedule = recipe.schedule
     if recipe.config.steps > schedule.decay and schedule.kind != "constant":
         warn(
