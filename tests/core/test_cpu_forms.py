@@ -49,7 +49,10 @@ def test_an_exact_step_never_asks_the_processor(monkeypatch):
     assert "bf16" in str(program.step.trace(program.abstract_state(), program.abstract_batch()).jaxpr)
 
 
-def test_a_product_with_transposed_operands_or_result_still_runs():
+@pytest.mark.parametrize("has_bfloat16", [True, False])
+def test_a_product_with_transposed_operands_or_result_still_runs(has_bfloat16, monkeypatch):
+    monkeypatch.setattr("jaxhp.core.spmd.cpu_forms.multiplies_bfloat16", lambda: has_bfloat16)
+
     def scores(q, k):
         turned = product("qc,ck->qk", q[0, 0], k[0, 0], jnp.float32).T
         return product("bhqc,bhkc->bhqk", q.transpose(0, 3, 2, 1), k.mT, jnp.float32), q[0, 0].T @ k[0, 0], turned

@@ -83,7 +83,9 @@ def _product(narrows: bool, equation: core.JaxprEqn) -> Form | None:
     is_turned = rows * columns + (0 if second.sums_rows else columns * terms) < moved
     is_narrow = (dtypes == {"bfloat16"} or half_of(equation) == "bfloat16") and narrows
     if not (is_narrow or (is_turned and rows > THIN * columns)):
-        return None
+        return (
+            partial(_widened, equation) if dtypes == {"bfloat16"} and _dtype(equation.outvars[0]) == "float32" else None
+        )
 
     def form(*operands: Array) -> list[Array]:
         cast = (x.astype(jnp.bfloat16 if is_narrow else jnp.float32) for x in operands)
@@ -96,6 +98,11 @@ def _product(narrows: bool, equation: core.JaxprEqn) -> Form | None:
         return [(sealed(y.mT) if is_turned else y).astype(_dtype(equation.outvars[0]))]
 
     return form
+
+
+def _widened(equation: core.JaxprEqn, *operands: Array) -> list[Array]:
+    """XLA leaves such a product narrow, and then has no kernel for it if its result is transposed."""
+    return [equation.primitive.bind(*(x.astype(jnp.float32) for x in operands), **equation.params)]
 
 
 def _sum(equation: core.JaxprEqn) -> Form | None:
