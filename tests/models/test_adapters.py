@@ -10,7 +10,7 @@ import jaxhp
 from jaxhp.base.errors import InputError
 from jaxhp.cli import main
 from tests import chats, runs
-from tests.models.test_tuning_against_transformers import assert_same_logits
+from tests.imported import assert_same_logits
 
 pytestmark = pytest.mark.slow
 TUNE = "--model.context 64 --batch.size 4 --steps 3 --optimizer.lr 0.02 --precision.compute float32 --mesh 1x1x1"
@@ -62,9 +62,9 @@ def test_an_adapter_and_its_export_give_the_logits_of_peft(libraries, tmp_path, 
     adapter = write_adapter(
         libraries, write_base(libraries, tmp_path / "base", family), tmp_path / "adapter", **options
     )
-    assert_same_logits(torch, peft.AutoPeftModelForCausalLM.from_pretrained(adapter), adapter)
+    assert_same_logits(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), adapter)
     merged = jaxhp.load(adapter).export(tmp_path / "merged")
-    assert_same_logits(torch, transformers.AutoModelForCausalLM.from_pretrained(merged), adapter)
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(merged), adapter)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_stage_after_stage_gives_one_adapter_on_the_first_base_with_its_new_toke
 
     adapter = jaxhp.load(tmp_path / "third").export(tmp_path / "adapter", adapter=True)
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
-    assert_same_logits(torch, theirs, tmp_path / "third")
+    assert_same_logits(theirs, tmp_path / "third")
     tokens = np.array([[3, chats.VOCAB, chats.VOCAB + 1, 9]])
     for ours in tmp_path / "third", adapter:
         np.testing.assert_allclose(
@@ -130,6 +130,6 @@ def test_adapters_on_experts_give_the_runs_logits_in_peft_and_here(libraries, tm
     adapter = jaxhp.load(tmp_path / "run").export(tmp_path / "adapter", adapter=True)
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
     for ours in tmp_path / "run", adapter:
-        assert_same_logits(torch, theirs, ours)
+        assert_same_logits(theirs, ours)
     with theirs.disable_adapter(), pytest.raises(AssertionError):
-        assert_same_logits(torch, theirs, adapter)
+        assert_same_logits(theirs, adapter)
