@@ -58,7 +58,7 @@ def write_adapter(libraries, base, folder, **options):
     ids=["gpt2", *(f"{name}, {tables}" for name in OPTIONS for tables in ("two tables", "tied"))],
 )
 def test_an_adapter_and_its_export_give_the_logits_of_peft(libraries, tmp_path, family, options):
-    torch, transformers, peft = libraries
+    _, transformers, peft = libraries
     adapter = write_adapter(
         libraries, write_base(libraries, tmp_path / "base", family), tmp_path / "adapter", **options
     )
@@ -123,7 +123,7 @@ def test_stage_after_stage_gives_one_adapter_on_the_first_base_with_its_new_toke
 
 @pytest.mark.parametrize(("family", "targets"), [("qwen3_moe", "all-linear"), ("mixtral", "mlp.up")])
 def test_adapters_on_experts_give_the_runs_logits_in_peft_and_here(libraries, tmp_path, family, targets):
-    torch, _, peft = libraries
+    *_, peft = libraries
     base, data = write_base(libraries, tmp_path / "base", family), chats.sums(tmp_path / "sums.jsonl", 8)
     words = f"train {TUNE} --init {base} --lora.rank 3 --lora.alpha 5 --lora.targets {targets} --out {tmp_path}/run"
     assert main(f"{words} --data.train {data} --data.validation {data}".split()) == 0
