@@ -20,6 +20,7 @@ from jax import Array, lax
 from jaxhp.core.weights import matmul, product
 
 CHUNK = 128  # positions
+_STEPS = 256  # in 1. Sums of such steps are exact in float32
 
 
 def delta_rule(
@@ -44,18 +45,19 @@ def delta_rule(
 
     groups = key_heads, v.shape[2] // key_heads
     q, k, v = chunked(q, key_heads), chunked(k, key_heads), chunked(v, *groups)
-    decayed, strength = chunked(decay, *groups).cumsum(-1), chunked(strength, *groups)
-    document = chunked(starts.astype(jnp.int32), 1, 1).cumsum(-1)  # 0 for the one that began before the chunk
+    decay, strength = chunked(decay, *groups), chunked(strength, *groups)
+    steps = jnp.round(lax.stop_gradient(decay) * _STEPS) / _STEPS
+    decayed = _Decayed(steps.cumsum(-1), (decay - steps).cumsum(-1), chunked(starts.astype(jnp.int32), 1, 1).cumsum(-1))
 
     # What is left at each position of the state before the chunk, and at the chunk's end of each position's update.
-    of_state = jnp.where(document == 0, jnp.exp(decayed), 0)
-    at_end = jnp.exp(jnp.where(document == document[..., -1:], decayed[..., -1:] - decayed, -jnp.inf))
+    of_state = jnp.where(decayed.document == 0, jnp.exp(decayed.coarse + decayed.fine), 0)
+    at_end = _left(_Decayed(*(x[..., -1:] - x for x in decayed)))
 
     def scaled(x: Array, factors: Array) -> Array:
         return (x.astype(jnp.float32) * factors[..., None]).astype(dtype)
 
     overlaps, scores = (matmul("nbhic,nbhjc->nbhij", one, k, dtype)[:, :, :, None] for one in (k, q))
-    earlier = _faded(-1, overlaps, -strength, decayed, document)
+    earlier = _faded(-1, overlaps, -strength, decayed)
     keys = k[:, :, :, None]
     values, recalling = _solve(earlier, (scaled(v, strength), scaled(keys, -strength * of_state)))
     chunks = _Chunk(values, recalling, scaled(keys, at_end), of_state[..., -1:, None])
@@ -63,9 +65,22 @@ def delta_rule(
         state = jnp.zeros_like(v, jnp.float32, (batch, *groups, channels, v.shape[-1]))
     state, (states, updates) = _in_turn(state, chunks)
     y = matmul("nbhgic,nbhgcv->nbhgiv", scaled(q[:, :, :, None], of_state), states, dtype)
-    y += matmul("nbhgij,nbhgjv->nbhgiv", _faded(0, scores, jnp.ones_like(decayed), decayed, document), updates, dtype)
+    y += matmul("nbhgij,nbhgjv->nbhgiv", _faded(0, scores, jnp.ones_like(decay), decayed), updates, dtype)
     y = jnp.moveaxis(y, (0, 4), (1, 2))
     return y.reshape(batch, -1, groups[0] * groups[1], y.shape[-1])[:, :length], state
+
+
+class _Decayed(NamedTuple):
+    """Sums from a chunk's start. The decay is in two parts, or a difference of two large sums would lose its digits."""
+
+    coarse: Array
+    fine: Array
+    document: Array  # how many have begun
+
+
+def _left(between: _Decayed, reaches: Array | bool = True) -> Array:
+    """What is left of an update, given the sums since."""
+    return jnp.exp(jnp.where(reaches & (between.document == 0), between.coarse + between.fine, -jnp.inf))
 
 
 class _Chunk(NamedTuple):
@@ -122,26 +137,26 @@ _in_turn.defvjp(_in_turn_forward, _in_turn_backward)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _faded(diagonal: int, pairs: Array, rows: Array, decayed: Array, document: Array) -> Array:
+def _faded(diagonal: int, pairs: Array, rows: Array, decayed: _Decayed) -> Array:
     """`pairs[i, j] * rows[i]`, times what is left at i of an update at j. It is 0 above that `diagonal`.
 
     Plain autodiff would pass several float32 arrays of this size through memory.
     """
-    return (pairs.astype(jnp.float32) * rows[..., None] * _left(diagonal, decayed, document)).astype(pairs.dtype)
+    return (pairs.astype(jnp.float32) * rows[..., None] * _left_of_each(diagonal, decayed)).astype(pairs.dtype)
 
 
-def _left(diagonal: int, decayed: Array, document: Array) -> Array:
-    below = jnp.tri(decayed.shape[-1], k=diagonal, dtype=bool)[None, None, None, None]
-    reaches = below & (document[..., :, None] == document[..., None, :])
-    return jnp.exp(jnp.where(reaches, decayed[..., :, None] - decayed[..., None, :], -jnp.inf))
+def _left_of_each(diagonal: int, decayed: _Decayed) -> Array:
+    below = jnp.tri(decayed.fine.shape[-1], k=diagonal, dtype=bool)[None, None, None, None]
+    return _left(_Decayed(*(x[..., :, None] - x[..., None, :] for x in decayed)), below)
 
 
-def _faded_backward(diagonal: int, saved: tuple[Array, ...], dy: Array) -> tuple[Array, Array, Array, None]:
-    pairs, rows, decayed, document = lax.optimization_barrier(saved)
-    weighed, wide = dy.astype(jnp.float32) * _left(diagonal, decayed, document), pairs.astype(jnp.float32)
-    d_rows = (weighed * wide).sum(-1)
-    d_decayed = d_rows * rows - (weighed * wide * rows[..., None]).sum(-2)
-    return (weighed * rows[..., None]).sum(3, keepdims=True).astype(pairs.dtype), d_rows, d_decayed, None
+def _faded_backward(diagonal: int, saved: Any, dy: Array) -> tuple[Array, Array, Any]:
+    pairs, rows, decayed = lax.optimization_barrier(saved)
+    weighed, wide = dy.astype(jnp.float32) * _left_of_each(diagonal, decayed), pairs.astype(jnp.float32)
+    # The diagonal does not decay. Added and then taken away, it would drown the gradient of a head that forgets fast.
+    terms = jnp.where(jnp.eye(rows.shape[-1], dtype=bool)[None, None, None, None], 0, weighed * wide * rows[..., None])
+    d_rows, d_decayed = (weighed * wide).sum(-1), _Decayed(None, terms.sum(-1) - terms.sum(-2), None)  # type: ignore[arg-type]
+    return (weighed * rows[..., None]).sum(3, keepdims=True).astype(pairs.dtype), d_rows, d_decayed
 
 
 _faded.defvjp(lambda diagonal, *inputs: (_faded(diagonal, *inputs), inputs), _faded_backward)

@@ -59,11 +59,12 @@ def test_a_run_in_a_bucket_is_the_run_on_a_disk_and_either_opens_as_the_other(sc
         evaluating = ["eval", server.url("uploaded"), "--data", text, "--json"]
         said = ended(server.jaxhp(*words, "--stop-after", 7, "&&", *resuming, "&&", *evaluating))
         copy = download(server, "run", tmp_path / "copy")
+        of_copy = ended(server.jaxhp("eval", copy, "--data", text, "--json"))  # compiled as the other was
     assert "resumed after step 7" in said
     assert steps_in(copy) == ["12", "8"]
     assert runs.timeless(runs.metrics(copy)) == runs.timeless(runs.metrics(on_disk))
     runs.assert_same_checkpoint(copy / "checkpoints/12", on_disk / "checkpoints/12")  # as Orbax alone reads them
-    assert json.loads(said[said.index("{") :])["loss"] == jaxhp.load(copy).evaluate(text).loss
+    assert json.loads(said[said.index("{") :])["loss"] == json.loads(of_copy[of_copy.index("{") :])["loss"]
     assert b"val_loss" in next(copy.glob("tensorboard/*")).read_bytes()
     assert len(runs.train(copy, text, "--steps 13")) == 13
 

@@ -30,8 +30,12 @@ _OLD_CPU_OPTIONS: Options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FU
 _EXACT_OPTIONS: dict[str, Options] = {
     # The first would remove the barriers between the step's phases before kernels are fused. The second runs only with
     # several devices, and by merging equal operations early it changes which divisions become products. The third
-    # would move equal tables out of a loop as one array on one device, and as several arrays on more.
-    "cpu": {"xla_disable_hlo_passes": "cse_barrier_expander,spmd-cleanup,while-loop-invariant-code-motion"},
+    # would move equal tables out of a loop as one array on one device, and as several arrays on more. The fourth makes
+    # one kernel of a small loop, and fails on a barrier in it.
+    "cpu": {
+        "xla_disable_hlo_passes": "cse_barrier_expander,spmd-cleanup,while-loop-invariant-code-motion,"
+        "small-while-loop-hoisting"
+    },
     # No atomic additions, and no choice between kernels by their timings. Triton's products would be looked up in the
     # timings that earlier runs left on the host.
     "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False},

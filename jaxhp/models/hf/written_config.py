@@ -76,6 +76,7 @@ def _changed(original: JsonObject, arch: Architecture) -> JsonObject:
 def _written(arch: Architecture, family: Family, in_rope: JsonObject) -> JsonObject:
     values = vars(arch) | {
         "activation": next((key for key, ours in ACTIVATIONS.items() if ours == arch.activation), arch.activation),
+        "score_width": int(arch.score_width) if arch.score_width % 1 == 0 else arch.score_width,  # as its key must be
         "window_rope_theta": arch.window_rope_theta or arch.rope_theta,
     }
     config: JsonObject = {"architectures": [family.class_name], "model_type": family.model_type}
