@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxhp.core.weights import matmul, product
@@ -171,13 +172,29 @@ def _solve(below: Array, sides: Sides) -> Sides:
 
 
 def _solve_forward(below: Array, sides: Sides) -> tuple[Sides, tuple[Array, Sides]]:
-    wide = -below.astype(jnp.float32)
-    inverse = jnp.zeros_like(wide) + jnp.eye(below.shape[-1])[None, None, None, None]
-    if below.shape[-1] > 1:
-        inverse = lax.linalg.triangular_solve(wide, inverse, left_side=True, lower=True, unit_diagonal=True)
+    inverse = lax.platform_dependent(below.astype(jnp.float32), cpu=_by_doubling, default=_by_substitution)
     inverse = inverse.astype(below.dtype)
     solved = tuple(product("nbhgij,nbhgjc->nbhgic", inverse, side, side.dtype) for side in sides)
     return solved, (inverse, solved)
+
+
+def _identity_like(x: Array) -> Array:
+    return jnp.zeros_like(x) + jnp.eye(x.shape[-1])[None, None, None, None]
+
+
+def _by_substitution(below: Array) -> Array:
+    if below.shape[-1] == 1:
+        return _identity_like(below)
+    return lax.linalg.triangular_solve(-below, _identity_like(below), left_side=True, lower=True, unit_diagonal=True)
+
+
+def _by_doubling(below: Array) -> Array:
+    """Joins the inverses of blocks on the diagonal in pairs. With several CPU devices, the solver can hang."""
+    inverse, places = _identity_like(below), np.arange(below.shape[-1])
+    for level in range((len(places) - 1).bit_length()):
+        is_between = (places[:, None] ^ places[None]) >> level == 1
+        inverse += inverse @ jnp.where(is_between[None, None, None, None], below, 0) @ inverse
+    return inverse
 
 
 def _solve_backward(saved: tuple[Array, Sides], d_solved: Sides) -> tuple[Array, Sides]:
