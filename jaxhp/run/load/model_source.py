@@ -179,6 +179,7 @@ def _adapter(name: str, files: str) -> ModelSource:
     """As in transformers, a folder that holds a whole model beside the adapter is its own base."""
     from jaxhp.models.gpt import types_for
     from jaxhp.models.hf.tensors import has_weights
+    from jaxhp.models.hf.weights import shapes_of
     from jaxhp.run.load.adapter import TABLES, base_of, read_adapter
 
     config = read_optional(files, CONFIGS[1])
@@ -188,7 +189,7 @@ def _adapter(name: str, files: str) -> ModelSource:
         base = _whole_model(base_name, pinned(base_name, "config.json"))
     except InputError as error:
         raise InputError(f"{name} is an adapter, whose base model cannot be loaded: {error}") from None
-    shapes = {name: one.shape for name, one in types_for(base.settings).items()}
+    shapes = shapes_of(types_for(base.settings))
     adapter = read_adapter(files, config, FAMILIES[base.settings["model.family"]], shapes)
     if adapter.base_fingerprint is not None and adapter.base_fingerprint != str(base.fingerprint()):
         raise InputError(f"{name} is an adapter for other weights than {base.name} has now. Put those back.")

@@ -140,7 +140,8 @@ def _provenance(merged: MergedSettings, corpus: Corpus, tokenizer: Tokenizer | N
         elif not source.manifest and is_folder((base := source.base or source).files):
             provenance["fingerprint"] = base.fingerprint()
         if not source.manifest and "origin" in provenance and is_folder((base := source.base or source).files):
-            provenance["origin"] = provenance["origin"] | {"fingerprint": base.fingerprint()}
+            fingerprint = provenance.get("fingerprint") or base.fingerprint()
+            provenance["origin"] = provenance["origin"] | {"fingerprint": fingerprint}
     provenance.pop("context", None)
     if source and "model.context" in merged.inherited:
         usual = source.settings_for_new_data["model.context"]
