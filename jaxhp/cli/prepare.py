@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -29,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--field", default="text", help="the field or column that holds the text or the messages [text]"
     )
+    parser.add_argument(
+        "--pairs", action="store_true", help="read chosen and rejected, though there is text or messages"
+    )
     parser.add_argument("--start-token", action="store_true", help="begin each document with the tokenizer's")
     parser.add_argument("--part", metavar="I/N", help="do share I of N of the files, from 0, into a folder within DIR")
     parser.add_argument("--processes", type=int, metavar="N", help="the most that tokenize side by side [one a core]")
@@ -37,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from jaxhp.data.formats.reading import Reading
+    from jaxhp.data.formats.fields import FOR_PROMPTS
     from jaxhp.data.prepare.preparing import share_of
 
     if arguments.out is None and arguments.show is None:
@@ -47,7 +51,12 @@ def run(arguments: argparse.Namespace) -> None:
         if count is not None and count < 1:
             raise InputError(f"{flag} is {count}, but must be 1 or more.")
     share = inputs = _raw_inputs(arguments)
-    options = Reading(arguments.field, arguments.start_token)
+    options = _reading(arguments, inputs)
+    if out and options.form == "prompts":
+        raise InputError(
+            f"{inputs[0].path} has prompts and no replies, so there is nothing to prepare. Name the replies' field "
+            f"completion, or give the file to --data.train as it is. {FOR_PROMPTS}"
+        )
     if arguments.part is not None:
         share = share_of(inputs, *_parse_part(arguments.part))
     if arguments.show:
@@ -67,6 +76,18 @@ def _raw_inputs(arguments: argparse.Namespace) -> "list[Input]":
     if arguments.field != "text" and not any(source.has_fields for source in inputs):
         raise InputError(f"--field is {arguments.field!r}, but can have no effect: no input is {WITH_FIELDS}.")
     return inputs
+
+
+def _reading(arguments: argparse.Namespace, inputs: "list[Input]") -> "Reading":
+    from jaxhp.data.find.forms import form_in, require_form, unused_preferences
+    from jaxhp.data.formats.reading import Reading
+
+    options = Reading(arguments.field, arguments.start_token)
+    options = replace(options, form="pairs" if arguments.pairs else form_in(inputs, options))
+    require_form(inputs, options)
+    if paired := unused_preferences(inputs, options):
+        warn(f"{paired.path} also has chosen and rejected, which are not read. --pairs prepares those preferences")
+    return options
 
 
 def _tokenizer(name: str) -> "Tokenizer":
@@ -112,12 +133,13 @@ def _write(
             record = prepare(share, tokenizer, options, out, processes=processes, part_of=whole)
     except OSError as error:
         raise InputError(f"{out} cannot be written ({error.strerror or error}). Choose another --out.") from None
-    documents = counted(record.documents, "conversation" if record.chat_template else "document")
+    noun = "pair" if record.form == "pairs" else "conversation" if record.chat_template else "document"
+    documents = counted(record.documents, noun)
     say(f"wrote {record.tokens:,} {record.dtype} tokens from {documents} in {duration(time.monotonic() - began)}")
     if index := read_prepared(out).conversations:
         targets, longest = (index.targets[:, 1] - index.targets[:, 0]).sum(), index.lengths.max()
-        say(f"{targets:,} of the tokens are targets, and the longest conversation needs a context of {longest - 1:,}")
-        if omissions := index.omissions():
+        say(f"{targets:,} of the tokens are targets, and the longest {noun} needs a context of {longest - 1:,}")
+        if omissions := index.omissions(record.form):
             warn(f"these are left out: {'; '.join(omissions)}")
     say(f"{'once all parts are done, ' if arguments.part else ''}train on them with --data.train {arguments.out}")
 

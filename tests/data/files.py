@@ -104,10 +104,10 @@ def small_bpe(folder, family="gpt2"):
     return tokenizer_file(folder, model={"type": "BPE", "vocab": vocab, "merges": merges}, **steps)
 
 
-def corpus(*train, context=4, vocab=None, **settings):
+def corpus(*train, context=4, vocab=None, form="windows", **settings):
     settings = DataSettings(train=list(train), **{"validation_fraction": 0} | settings)
     tokenizer = choose_tokenizer(settings)
-    return open_corpus(settings, tokenizer, context, vocab or tokenizer.vocab)
+    return open_corpus(settings, tokenizer, context, vocab or tokenizer.vocab, form=form)
 
 
 def ids(*train, **settings):

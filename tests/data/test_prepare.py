@@ -41,8 +41,8 @@ def test_prepared_folders_carry_their_tokenizer_and_join_as_their_texts_do(tmp_p
     os.truncate(out / "tokens.bin", 100)
     with pytest.raises(InputError, match=r"tokens\.bin ends at offset 100, .* truncated"):
         ids(out)
-    (out / "jaxhp-data.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(InputError, match="has format 3"):
+    (out / "jaxhp-data.json").write_text(json.dumps({"format": 4}))
+    with pytest.raises(InputError, match="has format 4"):
         ids(out)
 
 

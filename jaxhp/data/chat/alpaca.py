@@ -20,6 +20,11 @@ def with_messages(record: dict) -> dict:
     return record | {"messages": messages}
 
 
+def questions_of(record: dict) -> list[dict]:
+    """Its messages up to the output, which it need not have."""
+    return with_messages(record | {"output": ""})["messages"][:-1]
+
+
 def _text(record: dict, name: str) -> str:
     if not isinstance(text := record[name], str):
         raise ValueError(f"{name} is {shown(text)}, not a string. Mend or remove it.")

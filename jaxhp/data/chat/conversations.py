@@ -1,9 +1,8 @@
 """Conversations in files of records, and their tokens."""
 
-import json
 from array import array
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -19,9 +18,9 @@ from jaxhp.data.chat.sequences import Sequences
 from jaxhp.data.chat.targets import Rendering
 from jaxhp.data.chat.template import ChatTemplate
 from jaxhp.data.find.kinds import Input
-from jaxhp.data.formats.fields import CONVERSATION_FIELDS, is_alpaca, require_characters
+from jaxhp.data.formats.fields import CONVERSATION_FIELDS, SIDES, is_alpaca, require_characters_in
 from jaxhp.data.formats.places import Place, Records
-from jaxhp.data.formats.reading import Reading
+from jaxhp.data.formats.reading import Form, Reading
 from jaxhp.data.formats.records import records
 from jaxhp.data.prepare.encoding import token_dtype
 from jaxhp.data.tokenizers.tokenizer import Tokenizer
@@ -35,7 +34,8 @@ class Index(NamedTuple):
     targets: np.ndarray  # int64 [run, 2]: the start and stop in the stream of each run of tokens that the loss is on
     unanswered: int  # conversations that were left out, as they ask for no turn to be trained on
     ends: np.ndarray  # int64 [turn]: where in the stream each trained turn stops
-    left_out: Counter[str]  # turns that were to be trained on and are not, by the reason
+    left_out: Counter[str]  # turns that were to be trained on and are not, by the reason. Of pairs, it counts pairs
+    shared: np.ndarray  # int64 [pair]: how many tokens its two sequences begin with alike. Empty for conversations
 
     @classmethod
     def joined(cls, parts: Sequence["Index"]) -> "Index":
@@ -49,16 +49,23 @@ class Index(NamedTuple):
             sum(part.unanswered for part in parts),
             np.concatenate([part.ends + first for part, first in zip(parts, tokens, strict=False)]),
             sum((part.left_out for part in parts), Counter()),
+            np.concatenate([part.shared for part in parts]),
         )
 
-    def omissions(self) -> list[str]:
+    def omissions(self, form: Form = "windows") -> list[str]:
         """What is not trained on, whatever the context."""
-        unanswered = f"{counted(self.unanswered, 'conversation')} with no assistant turn to train on"
-        return [*_described(self.left_out), *([unanswered] if self.unanswered else [])]
+        noun = "pair" if form == "pairs" else "conversation"
+        unanswered = f"{counted(self.unanswered, noun)} with no assistant turn to train on"
+        return [*_described(self.left_out, form), *([unanswered] if self.unanswered else [])]
 
 
-def _described(left_out: Counter[str]) -> list[str]:
-    return [f"{counted(count, 'turn')}, as {reason}" for reason, count in left_out.most_common()]
+def _unit(form: Form) -> str:
+    """What is trained on whole, or left out."""
+    return "pair" if form == "pairs" else "turn"
+
+
+def _described(left_out: Counter[str], form: Form) -> list[str]:
+    return [f"{counted(count, _unit(form))}, as {reason}" for reason, count in left_out.most_common()]
 
 
 def holds_conversations(source: Input, reading: Reading) -> bool | None:
@@ -71,7 +78,8 @@ def holds_conversations(source: Input, reading: Reading) -> bool | None:
 
 
 def _records(source: Input, reading: Reading, advance: Callable[[int], None]) -> Records:
-    return records(source, [reading.field, *CONVERSATION_FIELDS], advance, decodes_json=not reading.as_released)
+    fields = [reading.field, *CONVERSATION_FIELDS, *(SIDES if reading.form == "pairs" else ())]
+    return records(source, fields, advance, decodes_json=not reading.as_released)
 
 
 class ConversationEncoding:
@@ -93,39 +101,42 @@ class ConversationEncoding:
     def sequences(self) -> Generator[tuple[Place, Rendering], None, None]:
         """Each with the place of its record."""
         for source in self._inputs:
-            turns_before, left_out_before, first = len(self._ends), self._left_out.copy(), None
+            kept_before, left_out_before, first = self._kept, self._left_out.copy(), None
             for place, record in _records(source, self._reading, self._advance):
                 with place.blamed():
                     yield from ((place, rendering) for rendering in self._encoded(record))
                 first = first or (place if self._left_out.total() > left_out_before.total() else None)
-            left_out, kept = self._left_out - left_out_before, len(self._ends) - turns_before
+            left_out, kept = self._left_out - left_out_before, self._kept - kept_before
             if first and left_out.total() > kept:
-                raise _mostly_left_out(first, left_out, kept)
+                raise _mostly_left_out(first, left_out, kept, self._reading.form)
 
     @property
     def index(self) -> Index:
         lengths, conversations, targets = map(np.array, (self._lengths, self._conversations, self._targets))
         runs, ends = targets.reshape(-1, 2), np.array(self._ends)
-        return Index(lengths, conversations, runs, self._unanswered, ends, self._left_out)
+        return Index(lengths, conversations, runs, self._unanswered, ends, self._left_out, np.zeros(0, np.int64))
+
+    @property
+    def _kept(self) -> int:
+        """How many are trained on so far, of what `left_out` counts."""
+        return len(self._ends)
 
     def _encoded(self, record: dict) -> Iterator[Rendering]:
-        renderings, tokens_before = self._renderings(record), self._tokens
-        for ids, targets, ends in renderings:
+        tokens_before, lost_before = self._tokens, self._left_out.total()
+        for ids, targets, ends in self._renderings(record):
             self._lengths.append(len(ids))
             self._conversations.append(self.documents)
             self._targets.extend(self._tokens + bound for run in targets for bound in run)
             self._ends.extend(self._tokens + end for end in ends)
             self._tokens += len(ids)
             yield Rendering(ids, targets, ends)
-        lost = renderings.left_out if isinstance(renderings, Sequences) else Counter()
-        self._left_out.update(lost)
         if self._tokens > tokens_before:
             self.documents += 1
-        elif not lost:
+        elif self._left_out.total() == lost_before:
             self._unanswered += 1
 
-    def _renderings(self, record: dict) -> Iterable[Rendering]:
-        """Raises ValueError, whose text continues a sentence that names the line."""
+    def _renderings(self, record: dict) -> Iterator[Rendering]:
+        """Counts what is left out. Raises ValueError, whose text continues a sentence that names the line."""
         field = self._reading.field
         if not self._reading.is_conversation(record):
             raise ValueError(
@@ -133,20 +144,25 @@ class ConversationEncoding:
                 f"instruction and output, and no text in the field {field}."
             )
         if self._reading.as_released:
-            return released_renderings(record, self._template)
-        require_characters(json.dumps(record, ensure_ascii=False, default=lambda _: None))
+            yield from released_renderings(record, self._template)
+            return
+        require_characters_in(record)
         if not is_wanted(record):
-            return []
+            return
         if is_alpaca(record, field):
             record = with_messages(record)
         if (plain := plain_renderings(record, field, self._template)) is not None:
-            return plain
-        return Sequences(read_conversation(record, field, self._template), self._template)
+            yield from plain
+            return
+        sequences = Sequences(read_conversation(record, field, self._template), self._template)
+        yield from sequences
+        self._left_out.update(sequences.left_out)
 
 
-def _mostly_left_out(first: Place, left_out: Counter[str], kept: int) -> InputError:
+def _mostly_left_out(first: Place, left_out: Counter[str], kept: int, form: Form) -> InputError:
     return InputError(
-        f"most of the turns in {first.source.path} cannot be trained on, the first in {first.unit} {first.number:,}. "
-        f"Of {left_out.total() + kept:,}, these would be left out: {'; '.join(_described(left_out))}. Use a model or a "
-        "chat_template.jinja that renders them, or take those fields out of the file."
+        f"most of the {_unit(form)}s in {first.source.path} cannot be trained on, the first in {first.unit} "
+        f"{first.number:,}. Of {left_out.total() + kept:,}, these would be left out: "
+        f"{'; '.join(_described(left_out, form))}. Use a model or a chat_template.jinja that renders them, or take "
+        "those fields out of the file."
     )

@@ -35,9 +35,10 @@ class Conversation(NamedTuple):
     variables: Variables
 
 
-def read_conversation(record: dict, text_field: str, template: ChatTemplate) -> Conversation:
-    name = messages_field(record, text_field)
-    turns = _turns(record, name, template) if name else _turns(record, "completion", template, "assistant")
+def read_conversation(record: dict, text_field: str, template: ChatTemplate, reply: str | None = None) -> Conversation:
+    """`reply` names a field that follows `prompt` as a completion does, whatever else the record has."""
+    name = None if reply else messages_field(record, text_field)
+    turns = _turns(record, name, template) if name else _turns(record, reply or "completion", template, "assistant")
     # A column of replies, such as `chosen`, has its questions in `prompt`.
     if not name or (record.get("prompt") and name != "prompt" and all(one.message["role"] != "user" for one in turns)):
         turns[:0] = (replace(turn, is_trained=False) for turn in _turns(record, "prompt", template, "user"))

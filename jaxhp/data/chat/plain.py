@@ -18,22 +18,31 @@ def plain_renderings(record: dict, field: str, template: ChatTemplate) -> list[R
     """None if the record is for the template. Raises ValueError, whose text continues a sentence that names a line."""
     if record.get("input_ids") is not None and not has_messages(record, field):
         return _from_ids(record, template.tokenizer)
-    prompt, completion = record.get("prompt"), record.get("completion")
-    if messages_field(record, field) or has_messages(record, "prompt"):
+    completion = record.get("completion")
+    if messages_field(record, field) or not (isinstance(completion, str) and is_plain(record, template)):
         return None
-    if not (isinstance(prompt, str) and isinstance(completion, str)):
-        return None
+    return joined(record["prompt"], completion, template)
+
+
+def is_plain(record: dict, template: ChatTemplate) -> bool:
+    """Whether its `prompt` is a text that is continued as it is, and not a user's turn."""
+    if not isinstance(prompt := record.get("prompt"), str) or has_messages(record, "prompt"):
+        return False
     if any(map(record.get, ("system", "tools", "functions", *MEDIA))):
-        return None
-    if template.tokenizer.chat_templates and not template.has_rendered(prompt):
-        return None
-    return _joined(prompt, completion, template)
+        return False
+    return not template.tokenizer.chat_templates or template.has_rendered(prompt)
 
 
-def _joined(prompt: str, completion: str, template: ChatTemplate) -> list[Rendering]:
+def missing_start(ids: np.ndarray, tokenizer: Tokenizer) -> tuple[int, ...]:
+    """The start token, unless they begin with it."""
+    return () if tuple(ids[: len(tokenizer.start)]) == tokenizer.start else tokenizer.start
+
+
+def joined(prompt: str, completion: str, template: ChatTemplate) -> list[Rendering]:
+    """One sequence, or none if it would have no target."""
     tokenizer = template.tokenizer
     asked, ids = encode_all([prompt, prompt + completion], tokenizer)
-    start = [] if tuple(ids[: len(tokenizer.start)]) == tokenizer.start else tokenizer.start
+    start = missing_start(ids, tokenizer)
     end = template.end_of_turn() if tokenizer.chat_templates else None
     ends = [token for token in (end, tokenizer.eot) if token is not None]
     first = common_ids(asked, ids)

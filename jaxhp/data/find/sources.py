@@ -15,13 +15,14 @@ from jaxhp.base.files.paths import as_path, file_id, reading
 from jaxhp.base.files.remote import AnyPath
 from jaxhp.base.terminal import warn
 from jaxhp.data.chat.conversations import Index
+from jaxhp.data.find.forms import require_form, unused_preferences
 from jaxhp.data.find.inputs import Use, and_more, find_inputs
 from jaxhp.data.find.kinds import WITH_FIELDS, Input, parts_beside, refuse_pointers
 from jaxhp.data.find.splits import shared_depth
 from jaxhp.data.formats import token_files as formats
 from jaxhp.data.formats.disk import Array, edges
 from jaxhp.data.formats.expansion import refuse_past_memory
-from jaxhp.data.formats.reading import Reading
+from jaxhp.data.formats.reading import Form, Reading
 from jaxhp.data.formats.stream import TokenFile, TokenStream
 from jaxhp.data.prepare.cache import Cache
 from jaxhp.data.prepare.encoding import EDGE, Encoding, separator
@@ -33,8 +34,10 @@ from jaxhp.data.prepare.prepared import (
     read_record,
     template_identity,
 )
-from jaxhp.data.sampling.corpus import Boundaries, Corpus, DataSet, split_corpus
+from jaxhp.data.sampling.corpus import IGNORED, Boundaries, Corpus, DataSet, split_corpus
 from jaxhp.data.sampling.packing import Conversations
+from jaxhp.data.sampling.pairs import Pairs
+from jaxhp.data.sampling.prompts import Prompts
 from jaxhp.data.sampling.source import Source
 from jaxhp.data.sampling.windows import Windows
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_saved, load_tokenizer
@@ -71,19 +74,28 @@ def choose_tokenizer(settings: DataSettings) -> Tokenizer | None:
 
 
 def open_corpus(
-    settings: DataSettings, tokenizer: Tokenizer | None, context: int, vocab: int, trained_on: str | None = None
+    settings: DataSettings,
+    tokenizer: Tokenizer | None,
+    context: int,
+    vocab: int,
+    trained_on: str | None = None,
+    form: Form = "windows",
 ) -> Corpus:
     """Opens the training and validation data. Validation files are left out of training folders and globs.
 
     `trained_on` is the fingerprint of the run that is being resumed. If that run read the same files in an older way,
     it keeps that way, and so its samples.
+
+    A window and each side of a pair have up to `context + 1` tokens, and a prompt has up to `context`.
     """
     if settings.weights and len(settings.weights) != len(settings.train):
         raise InputError(
             f"data.weights has {len(settings.weights)} entries and data.train has {len(settings.train)}. "
             "Give one weight for each, and quote a glob so that it counts as one."
         )
-    today = _Opener(settings, tokenizer, context)
+    if form != "windows" and not settings.train:
+        raise InputError(f"the run trains on {form}, which the built-in corpus lacks. Set --data.train.")
+    today = _Opener(settings, tokenizer, context, form=form)
     try:
         corpus = today.corpus(vocab)
     except InputError:  # such as too few tokens, which the run may have had enough of
@@ -100,7 +112,7 @@ def open_corpus(
 
 def _as_begun(today: "_Opener", vocab: int, trained_on: str | None) -> Corpus | None:
     """The corpus with that fingerprint, if an older reading of the files gives it."""
-    if not trained_on:
+    if not trained_on or today.form != "windows":
         return None
     for keeps_apart in (True, False) if today.settings.validation else (True,):
         older = _Opener(today.settings, today.tokenizer, today.context, as_released=True)
@@ -154,6 +166,7 @@ class _Opener:
     tokenizer: Tokenizer | None
     context: int
     as_released: bool = False
+    form: Form = "windows"
     notes: list[str] = field(default_factory=list)
 
     def report(self) -> None:
@@ -162,7 +175,8 @@ class _Opener:
 
     def corpus(self, vocab: int, keeps_apart: bool = True) -> Corpus:
         """Unless `keeps_apart`, validation files stay in the training folders, as in the oldest runs."""
-        settings, boundaries = self.settings, _boundaries(self.settings, self.tokenizer)
+        settings = self.settings
+        boundaries = _boundaries(settings, self.tokenizer) if self.form == "windows" else IGNORED
         validation = find_inputs(settings.validation, self.notes.append, use=self._use("validation"))
         held_out = {file_id(source.path) for source in validation}
         groups = [[name] for name in settings.train] if settings.weights else [settings.train]
@@ -173,6 +187,11 @@ class _Opener:
             self.notes.append(
                 f"{and_more(both)} is both trained on and validated on, so the validation loss is too low{remedy}"
             )
+        if paired := next(filter(None, (unused_preferences(inputs, self._reading) for inputs in train)), None):
+            self.notes.append(
+                f"{paired.path} also has chosen and rejected, which are not read. --objective dpo trains on those "
+                "preferences"
+            )
         sets = self.sets([*train, validation] if validation else train)
         held = sets.pop() if validation else None
         parts: dict[str, DataSet] = {}
@@ -181,13 +200,17 @@ class _Opener:
         elif settings.validation_fraction and 1 < len(sets) <= MOST_LOSSES:
             parts = dict(zip(_short_names(settings.train), sets, strict=True))
         fraction, weights = settings.validation_fraction, settings.weights or [1]
-        return split_corpus(sets, held, fraction, self.context, vocab, weights, boundaries, parts)
+        corpus = split_corpus(sets, held, fraction, self.context, vocab, weights, boundaries, parts)
+        if self.form != "windows" and self.tokenizer and self.tokenizer.chat_templates:  # every reply ends as a turn
+            return replace(corpus, conversations=len(corpus.train))
+        return corpus
 
     def sets(self, found: Sequence[Sequence[Input]]) -> list[DataSet]:
         """A data set for each list of inputs. Whatever can be refused quickly is, before a long text is tokenized."""
         everything = [source for inputs in found for source in inputs]
         if not self.as_released:
             refuse_pointers(everything)
+        require_form(everything, self._reading)
         _check(everything, self.settings, self.tokenizer)
         _check_memory(everything, Cache.of(self.settings))
         are_conversations = [all_conversations(inputs, self._reading) for inputs in found]
@@ -199,7 +222,7 @@ class _Opener:
 
     @property
     def _reading(self) -> Reading:
-        return Reading.of(self.settings, self.as_released)
+        return Reading.of(self.settings, self.as_released, self.form)
 
     def _use(self, use: Use) -> Use:
         return "as released" if self.as_released else use
@@ -221,6 +244,11 @@ class _Opener:
         return sets
 
     def _set(self, inputs: Sequence[Input]) -> DataSet:
+        if self.form == "prompts":
+            tokenizer = _for_text(self.tokenizer, inputs[0].path)
+            return Prompts(inputs, tokenizer, self._reading, self.context, self.notes.append)
+        if self.form == "pairs":
+            return Pairs(list(self._conversation_files(inputs)), self.context, self.notes.append)
         if all_conversations(inputs, self._reading):
             files = list(self._conversation_files(inputs))
             return Conversations(files, self.context, self.notes.append, cuts=not self.as_released)

@@ -6,7 +6,7 @@ import re
 import warnings
 from contextlib import suppress
 
-from jaxhp.data.formats.fields import LISTS, RECORD_MARKS, TEXTS, are_messages, is_conversation
+from jaxhp.data.formats.fields import LISTS, RECORD_MARKS, SIDES, TEXTS, are_messages, is_conversation, is_one_message
 
 _EXCEL_CELL = 32_767  # characters, past which Excel drops the rest
 _MARKS = {"": None, "true": True, "false": False, "0": 0, "1": 1, "0.0": 0, "1.0": 1, "0,0": 0, "1,0": 1}
@@ -24,24 +24,28 @@ _TOKEN = re.compile(
 )
 
 
-def typed(cells: dict[str, str]) -> dict:
+def typed(cells: dict[str, str], has_marks: bool) -> dict:
     """The record that a row stands for. Raises ValueError, whose text continues a sentence that names the line."""
-    record = {name: _value(name, cell) for name, cell in cells.items()}
+    record = {
+        name: _mark(cell) if has_marks and name in RECORD_MARKS else _value(name, cell) for name, cell in cells.items()
+    }
     if cells.get("text") == "" and is_conversation(without_text := record | {"text": None}, "text"):
         return without_text
     return record
 
 
+def _mark(cell: str) -> object:
+    return _MARKS.get(cell.strip().lower(), cell)
+
+
 def _value(name: str, cell: str) -> object:
-    if name in RECORD_MARKS:
-        return _MARKS.get(cell.strip().lower(), cell)
     if name in LISTS and not cell.strip():
         return None
     if name in TEXTS or not cell.lstrip().startswith(("[", "{")):
         return cell
     with suppress(ValueError, SyntaxError, RecursionError):
         value = _literal(cell)
-        return value if name in LISTS or are_messages(value) else cell
+        return value if name in LISTS or are_messages(value) or (name in SIDES and is_one_message(value)) else cell
     if _LIKE_MESSAGES.match(cell):
         raise ValueError(f"{name} is not a whole list of messages, as JSON or as Python prints it. {_remedy(cell)}")
     return cell

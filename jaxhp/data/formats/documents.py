@@ -7,7 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from jaxhp.base.errors import InputError
 from jaxhp.base.terminal import counted, warn
 from jaxhp.data.find.kinds import Input
-from jaxhp.data.formats.fields import is_conversation, quoted, require_characters, shown
+from jaxhp.data.formats.fields import (
+    FOR_PAIRS,
+    FOR_PROMPTS,
+    has_sides,
+    is_conversation,
+    quoted,
+    require_characters,
+    shown,
+)
 from jaxhp.data.formats.reading import Reading
 from jaxhp.data.formats.records import parse_object, records
 from jaxhp.data.formats.text_files import read_blocks
@@ -69,6 +77,8 @@ def _text_of(record: dict, reading: Reading, hint: str = "") -> str:
     if reading.is_conversation(record):
         raise ValueError("this is a conversation, but the data began as text. Keep each kind in files of its own.")
     if (field := reading.field) not in record:
+        if has_sides(record) or "prompt" in record:
+            hint = f" {FOR_PAIRS if has_sides(record) else FOR_PROMPTS}"
         raise ValueError(
             f"there is no field {field!r} (it has {quoted(record)}). Name it with --field or --data.field. It may hold "
             f"text or messages; two fields must be named prompt and completion, or instruction and output.{hint}"

@@ -15,6 +15,9 @@ LISTS = (  # or objects
 )
 CONVERSATION_FIELDS = ("prompt", "completion", "system", "instruction", "input", "output", *LISTS, *RECORD_MARKS)
 _WHOLE = ("messages", "conversations", "input_ids")  # each is a conversation by itself
+SIDES = ("chosen", "rejected")  # of a pair
+FOR_PAIRS = "To train on chosen and rejected, add --objective dpo."  # for messages
+FOR_PROMPTS = "To train on prompts alone, add --grpo.rewards or --distill.teacher."
 
 
 def is_conversation(record: dict, field: str) -> bool:
@@ -23,15 +26,15 @@ def is_conversation(record: dict, field: str) -> bool:
         return True
     if (value := record.get(field)) is not None:
         return has_messages(record, field) or (field == "input_ids" and isinstance(value, list))
-    return bool(record.keys() & _WHOLE) or _is_pair(record) or is_alpaca(record, field)
+    return bool(record.keys() & _WHOLE) or _has_completion(record) or is_alpaca(record, field)
 
 
 def is_alpaca(record: dict, field: str) -> bool:
     """Whether it has an instruction and an output, and no conversation in another form."""
     if not record.keys() >= {"instruction", "output"} or has_messages(record, field):
         return False
-    has_pair = record.get("completion") is not None and bool(record.get("prompt") or record["completion"])
-    return not has_pair and all(record.get(name) is None for name in _WHOLE)
+    is_completed = record.get("completion") is not None and bool(record.get("prompt") or record["completion"])
+    return not is_completed and all(record.get(name) is None for name in _WHOLE)
 
 
 def messages_field(record: dict, field: str) -> str | None:
@@ -40,7 +43,7 @@ def messages_field(record: dict, field: str) -> str | None:
         return field
     names = [name for name in ("messages", "conversations") if name in record]
     filled = [name for name in names if record[name] is not None]
-    return next(iter(filled if filled or _is_pair(record) else names), None)
+    return next(iter(filled if filled or _has_completion(record) else names), None)
 
 
 def has_messages(record: dict, field: str) -> bool:
@@ -52,7 +55,15 @@ def are_messages(value: object) -> bool:
     return isinstance(value, list) and any(map(_is_message, value))
 
 
-def _is_pair(record: dict) -> bool:
+def is_one_message(value: object) -> bool:
+    return isinstance(value, dict) and (value.keys() >= {"role", "content"} or value.keys() >= {"from", "value"})
+
+
+def has_sides(record: dict) -> bool:
+    return all(name in record for name in SIDES)
+
+
+def _has_completion(record: dict) -> bool:
     return record.keys() >= {"prompt", "completion"}
 
 
@@ -76,6 +87,11 @@ def shown(value: object, limit: int = 40) -> str:
 def quoted(names: Iterable[str]) -> str:
     """A record's fields, for a message."""
     return ", ".join(map(repr, names))[:120] or "none"
+
+
+def require_characters_in(value: object) -> None:
+    """In each text that a record or a value of one holds."""
+    require_characters(json.dumps(value, ensure_ascii=False, default=lambda _: None))
 
 
 def require_characters(text: str) -> None:

@@ -23,7 +23,11 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"  # of Arrow
 
 
 def records(
-    source: Input, fields: Collection[str] | None, advance: Callable[[int], None], decodes_json: bool = True
+    source: Input,
+    fields: Collection[str] | None,
+    advance: Callable[[int], None],
+    decodes_json: bool = True,
+    has_marks: bool = True,
 ) -> Records:
     """Yields each record of a file.
 
@@ -31,13 +35,14 @@ def records(
       fields: those that are of use, or None for all. Other columns may be left unread, and are then null.
       advance: is called with each number of bytes of the file that are done.
       decodes_json: whether Parquet's JSON type and maps give objects, and not their text and pairs.
+      has_marks: whether a table's `label`, `weight` and the like are masks, and not text as any other column is.
     """
     if source.kind in _COLUMNAR:
         yield from _rows(source, fields, advance, decodes_json)
         return
     blocks = read_blocks(source, advance)
     if source.kind == "table":
-        yield from table_records(source, _numbered_lines(blocks), fields)
+        yield from table_records(source, _numbered_lines(blocks), fields, has_marks)
         return
     first = next(blocks, "")
     is_array = first.lstrip().startswith("[") and ".json." in f"{source.path.name.lower()}."

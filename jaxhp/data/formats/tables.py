@@ -22,7 +22,7 @@ _QUOTING = 'Put a cell that has a separator, a line break or a " between quotes,
 Lines = Iterator[tuple[int, str]]  # each with its number, and without its end
 
 
-def table_records(source: Input, lines: Lines, fields: Collection[str] | None) -> Records:
+def table_records(source: Input, lines: Lines, fields: Collection[str] | None, has_marks: bool) -> Records:
     """Yields a record for each row below the header. Columns of no use are null, unless `fields` is None."""
     used = {"text", *CONVERSATION_FIELDS, *(fields or ())}
     rows = _rows(source, lines)
@@ -42,7 +42,7 @@ def table_records(source: Input, lines: Lines, fields: Collection[str] | None) -
                 f"{counted(len(names), 'column')} ({quoted(names)}). {_QUOTING} Put nothing above the header."
             )
         with place.blamed():
-            record = nulls | typed({name: cells[number] for name, number in columns.items()})
+            record = nulls | typed({name: cells[number] for name, number in columns.items()}, has_marks)
         yield place, record
 
 

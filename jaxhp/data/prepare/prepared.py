@@ -17,11 +17,13 @@ from jaxhp.base.files.remote import AnyPath
 from jaxhp.data.chat.conversations import Index, holds_conversations
 from jaxhp.data.find.kinds import RECORD, TOKENS, Input
 from jaxhp.data.formats.disk import Array
-from jaxhp.data.formats.reading import Reading
+from jaxhp.data.formats.fields import FOR_PROMPTS
+from jaxhp.data.formats.reading import Form, Reading
 from jaxhp.data.formats.token_files import on_disk
 from jaxhp.data.tokenizers.tokenizer import Tokenizer
 
-TEXT_FORMAT, FORMAT = 1, 2  # conversations need the second
+TEXT_FORMAT, CHAT_FORMAT, PAIRS_FORMAT = 1, 2, 3  # a folder has the lowest that holds its data
+FORMAT = PAIRS_FORMAT  # the newest
 INDEX = "conversations.npz"
 FILES = (RECORD, TOKENS, INDEX, "tokenizer.json", "tokenizer_config.json", "tokenizer.model")
 
@@ -39,6 +41,10 @@ class Record:
     start_token: bool = False  # each document begins with it
     chat_template: str | None = None  # for conversations: a hash of the template that rendered them
     part_of: str | None = None  # under `--part`: a hash of all parts' inputs, and of how they are read
+
+    @property
+    def form(self) -> Form:
+        return "pairs" if self.format == PAIRS_FORMAT else "windows"
 
 
 class Prepared(NamedTuple):
@@ -74,7 +80,8 @@ def read_prepared(folder: Path) -> Prepared:
             lengths, conversations, targets = stored["lengths"], stored["conversations"], stored["targets"]
             # Version 0.1.0 stored neither of these two. Each of its runs of targets is a turn.
             ends, left_out = stored.get("ends", targets[:, 1]), Counter(json.loads(str(stored.get("left_out", "{}"))))
-            index = Index(lengths, conversations, targets, int(stored["unanswered"]), ends, left_out)
+            shared = stored["shared"] if record.form == "pairs" else np.zeros(0, np.int64)
+            index = Index(lengths, conversations, targets, int(stored["unanswered"]), ends, left_out, shared)
         if index.lengths.sum() != record.tokens:
             raise ValueError("it belongs to other tokens")
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
@@ -92,7 +99,7 @@ def are_conversations(source: Input, options: Reading) -> bool | None:
     """Whether an input of any kind holds conversations. None if it does not tell, as an empty file does not."""
     if source.kind == "prepared":
         return bool(read_record(source.path.parent).chat_template)
-    return holds_conversations(source, options)
+    return options.form != "windows" or holds_conversations(source, options)
 
 
 def all_conversations(inputs: Sequence[Input], options: Reading) -> bool:
@@ -107,10 +114,11 @@ def all_conversations(inputs: Sequence[Input], options: Reading) -> bool:
     return True in first
 
 
-def no_examples(inputs: Sequence[Input], chat: bool) -> InputError:
-    lack = "conversation with an assistant turn to train on" if chat else "text"
+def no_examples(inputs: Sequence[Input], chat: bool, form: Form) -> InputError:
+    lack = {"windows": "conversation with an assistant turn to train on", "pairs": "pair", "prompts": "prompt"}[form]
+    hint = f" {FOR_PROMPTS}" if chat and form == "windows" else ""
     others = ", nor has any other input" if inputs[1:] else ""
-    return InputError(f"{inputs[0].path} has no {lack}{others}. Check the path.")
+    return InputError(f"{inputs[0].path} has no {lack if chat else 'text'}{others}. Check the path.{hint}")
 
 
 def template_identity(tokenizer: Tokenizer) -> str:

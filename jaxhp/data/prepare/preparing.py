@@ -26,12 +26,14 @@ from jaxhp.base.files.remote import AnyPath, is_url
 from jaxhp.base.files.staging import kept_work, remove_other_work, staged
 from jaxhp.base.terminal import duration, progress, say, warn
 from jaxhp.data.chat.conversations import ConversationEncoding, Index
+from jaxhp.data.chat.pairs import encoding_of
 from jaxhp.data.find.kinds import RECORD, TOKENS, Input
 from jaxhp.data.formats.disk import blocks, edges
 from jaxhp.data.formats.reading import Reading
 from jaxhp.data.prepare.encoding import EDGE, THREADS, Encoding, separator, token_dtype, usable_cores
 from jaxhp.data.prepare.prepared import (
-    FORMAT,
+    CHAT_FORMAT,
+    PAIRS_FORMAT,
     TEXT_FORMAT,
     Record,
     all_conversations,
@@ -83,7 +85,7 @@ def prepare(
             else:
                 record = _write(inputs, tokenizer, options, chat, folder, advance)
         if not record.tokens:
-            raise no_examples(inputs, chat)
+            raise no_examples(inputs, chat, options.form)
         if not chat and tokenizer.eot is None and record.documents > 1:
             warn(f"{tokenizer.name} has no end-of-text token, so nothing separates the documents")
         record = _describe(folder, dataclasses.replace(record, part_of=part_of), None)
@@ -102,7 +104,7 @@ def share_of(inputs: list[Input], part: int, parts: int) -> list[Input]:
 def whole_of(inputs: Sequence[Input], tokenizer: Tokenizer, options: Reading) -> str:
     """What hosts that prepare the parts of one data set must agree on. Each may have the files in another folder."""
     files = [(source.path.name, source.size) for source in inputs]
-    return digest(files, tokenizer.identity, options.field, options.start_token)[:32]
+    return digest(files, tokenizer.identity, options.field, options.start_token, *_form(options))[:32]
 
 
 def identity(inputs: Sequence[Input], tokenizer: Tokenizer, options: Reading) -> str:
@@ -112,11 +114,16 @@ def identity(inputs: Sequence[Input], tokenizer: Tokenizer, options: Reading) ->
         facts.append(tokenizer.start)
     if tokenizer.chat_templates:
         facts += [template_identity(tokenizer), options.template_date]
-    hashed = hashlib.sha256(repr(tuple(facts)).encode())
+    hashed = hashlib.sha256(repr((*facts, *_form(options))).encode())
     small = sum(source.size for source in inputs) <= _HASHED
     for source in inputs:
         hashed.update(repr((source.kind, _stamp(source.path, by_content=small))).encode())
     return hashed.hexdigest()[:32]
+
+
+def _form(options: Reading) -> list[str]:
+    """For a hash. Windows add nothing to it, so that the hashes in caches and in prepared parts hold."""
+    return [] if options.form == "windows" else [options.form]
 
 
 def _stamp(path: AnyPath, by_content: bool) -> object:
@@ -147,7 +154,7 @@ def _write(
         done += read
         advance(read)
 
-    encoding = (ConversationEncoding if chat else Encoding)(inputs, tokenizer, options, count)
+    encoding = (encoding_of(options) if chat else Encoding)(inputs, tokenizer, options, count)
     with (folder / TOKENS).open("wb") as file:
         for ids in encoding:
             file.write(ids.data)
@@ -158,7 +165,8 @@ def _write(
     made_by = (tokenizer.vocab, tokenizer.eot, tokenizer.name, tokenizer.identity)
     record = Record(TEXT_FORMAT, tokens, encoding.documents, encoding.dtype.name, *made_by)
     if isinstance(encoding, ConversationEncoding):
-        record = dataclasses.replace(record, format=FORMAT, chat_template=template_identity(tokenizer))
+        number = PAIRS_FORMAT if options.form == "pairs" else CHAT_FORMAT
+        record = dataclasses.replace(record, format=number, chat_template=template_identity(tokenizer))
         return _describe(folder, record, encoding.index)
     return _describe(folder, dataclasses.replace(record, start_token=options.start_token), None)
 

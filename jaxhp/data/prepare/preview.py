@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxhp.base.terminal import counted, printable, warn
-from jaxhp.data.chat.conversations import ConversationEncoding
 from jaxhp.data.chat.messages import Span
+from jaxhp.data.chat.pairs import encoding_of
+from jaxhp.data.chat.prompts import each_prompt
 from jaxhp.data.find.kinds import Input
 from jaxhp.data.formats.documents import documents
+from jaxhp.data.formats.fields import SIDES
 from jaxhp.data.formats.reading import Reading
 from jaxhp.data.prepare.encoding import separator, start_ids, with_start
 from jaxhp.data.prepare.prepared import all_conversations, no_examples
@@ -32,8 +34,9 @@ class Example(NamedTuple):
 def first_examples(inputs: Sequence[Input], tokenizer: Tokenizer, reading: Reading, count: int) -> list[Example]:
     """Reads no more of the inputs than these need."""
     chat = all_conversations(inputs, reading)
-    if not (examples := (_sequences if chat else _documents)(inputs, tokenizer, reading, count)):
-        raise no_examples(inputs, chat)
+    read = _prompts if reading.form == "prompts" else _sequences if chat else _documents
+    if not (examples := read(inputs, tokenizer, reading, count)):
+        raise no_examples(inputs, chat, reading.form)
     return examples
 
 
@@ -62,12 +65,20 @@ def _runs(example: Example, tokenizer: Tokenizer) -> Iterator[str]:
 
 
 def _sequences(inputs: Sequence[Input], tokenizer: Tokenizer, reading: Reading, count: int) -> list[Example]:
-    encoding = ConversationEncoding(inputs, tokenizer, reading, lambda _: None)
+    encoding = encoding_of(reading)(inputs, tokenizer, reading, lambda _: None)
+    sides = [f", {side}" for side in SIDES] if reading.form == "pairs" else [""]
     with closing(encoding.sequences()) as sequences:
-        examples = [Example(str(place), one.ids, one.targets) for place, one in itertools.islice(sequences, count)]
-    if omissions := encoding.index.omissions():
+        names = (side for _ in range(count) for side in sides)
+        found = zip(names, sequences, strict=False)
+        examples = [Example(f"{place}{side}", one.ids, one.targets) for side, (place, one) in found]
+    if omissions := encoding.index.omissions(reading.form):
         warn(f"of the records that were read, these are left out: {'; '.join(omissions)}")
     return examples
+
+
+def _prompts(inputs: Sequence[Input], tokenizer: Tokenizer, reading: Reading, count: int) -> list[Example]:
+    prompts = (prompt for source in inputs for prompt in each_prompt(source, tokenizer, reading))
+    return [Example(prompt.place, np.array(prompt.ids), []) for prompt in itertools.islice(prompts, count)]
 
 
 def _documents(inputs: Sequence[Input], tokenizer: Tokenizer, reading: Reading, count: int) -> list[Example]:

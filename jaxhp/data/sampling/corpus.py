@@ -12,9 +12,10 @@ from jaxhp.data.sampling.cursors import Cursor, inherit, match
 from jaxhp.data.sampling.order import Mix, window_of
 from jaxhp.data.sampling.packing import Conversations, Packed
 from jaxhp.data.sampling.source import Source
+from jaxhp.data.sampling.unpacked import Items, Unpacked
 from jaxhp.data.sampling.windows import Windows, digest
 
-DataSet = TokenStream | Conversations
+DataSet = TokenStream | Conversations | Items
 
 _SEARCHED = 100_000  # sources, summed over the arrangements that `released_cursors` tries
 
@@ -66,7 +67,8 @@ class Corpus:
     mask_after: int | None = None  # as in `Windows`
     conversations: int = 0  # in `train`
     validation_parts: Mapping[str, Source] = field(default_factory=dict)  # by name, if there are several
-    longest: int = 0  # the tokens of its longest conversation
+    longest: int = 0  # the tokens of its longest conversation, side of a pair or prompt
+    repeats: int = 1  # consecutive samples that are the same example
 
     @classmethod
     def of(cls, train: Source, validation: Source | None) -> "Corpus":
@@ -74,11 +76,16 @@ class Corpus:
         fingerprint = train.fingerprint()
         return cls(train, validation, fingerprint, Mix([1]), _first_cursors([fingerprint], [len(train)]), ["data"])
 
+    @property
+    def epoch(self) -> int:
+        """The samples of one pass over `train`."""
+        return len(self.train) * self.repeats
+
     def batch(self, seed: int, samples: np.ndarray) -> Batch:
         """The samples with these numbers, counted from the start of the run."""
         firsts = [0, *itertools.accumulate(origin["windows"] for origin in self._sources)]
         windows = []
-        for source, earlier in map(self.mix.deal, samples.tolist()):
+        for source, earlier in map(self.mix.deal, (samples // self.repeats).tolist()):
             origin = self.origins[source]
             window = window_of(origin["samples"] + earlier, origin["windows"], seed + (origin["key"] << 32))
             windows.append(firsts[source] + window)
@@ -86,11 +93,11 @@ class Corpus:
 
     def cursors(self, samples: int) -> list[Cursor]:
         """Where each source stands after `samples` samples of the run, those of earlier runs included."""
-        return _advanced(self.origins, self.mix.dealt(samples))
+        return _advanced(self.origins, self.mix.dealt(samples // self.repeats))
 
     def continued(self, cursors: Sequence[Cursor], samples: int) -> "Corpus":
         """The corpus whose sources stand at `cursors` at sample number `samples`. One with no cursor starts there."""
-        back = [-count for count in self.mix.dealt(samples)]
+        back = [-count for count in self.mix.dealt(samples // self.repeats)]
         return replace(self, origins=_advanced(inherit(self._sources, cursors), back))
 
     def unseen(self, cursors: Sequence[Cursor]) -> list[str]:
@@ -127,14 +134,16 @@ def split_corpus(
     boundaries: Boundaries = IGNORED,
     parts: Mapping[str, DataSet] | None = None,
 ) -> Corpus:
-    """With no `validation`, holds out `fraction` of each data set, and at least one window or conversation.
+    """With no `validation`, holds out `fraction` of each data set, and at least one example or conversation.
 
     Each of `parts` is also validated on alone: whole or, if it is one of `sets`, on what is held out of it.
     """
     eot, separate = boundaries.eot, boundaries.separate
     mask_after = eot if boundaries.mask_after_eot else None
 
-    def source(spans: Sequence[tuple[DataSet, int, int]]) -> Windows | Packed | Joined:
+    def source(spans: Sequence[tuple[DataSet, int, int]]) -> Windows | Packed | Joined | Unpacked:
+        if items := [(data, start, stop) for data, start, stop in spans if isinstance(data, Items)]:
+            return Unpacked(items, vocab)
         sources: list[Windows | Packed] = []
         for _, alike in itertools.groupby(spans, lambda span: type(span[0])):
             run = list(alike)
@@ -167,7 +176,7 @@ def split_corpus(
     alone = {name: source([(data, starts.get(id(data), 0), len(data))]) for name, data in (parts or {}).items()}
     pooled = source(held) if held else None
     longest = max(
-        (int(data.lengths.max()) for data in (*sets, validation) if isinstance(data, Conversations)), default=0
+        (int(data.lengths.max()) for data in (*sets, validation) if isinstance(data, Conversations | Items)), default=0
     )
     return Corpus(train, pooled, fingerprint, mix, origins, names, mask_after, conversations, alone, longest)
 

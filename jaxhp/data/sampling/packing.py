@@ -12,6 +12,7 @@ from jaxhp.base.terminal import counted
 from jaxhp.core.batches import MOST_DOCUMENTS, Tokens
 from jaxhp.data.chat.conversations import Index
 from jaxhp.data.formats.stream import TokenFile, TokenStream
+from jaxhp.data.sampling.unpacked import too_few
 from jaxhp.data.sampling.windows import digest
 
 
@@ -71,10 +72,7 @@ class Packed:
 
     def __init__(self, data: Conversations, start: int, stop: int, context: int, vocab: int, separate: bool) -> None:
         if start == stop:
-            raise InputError(
-                f"{data} has one conversation, too few for each of training and validation. Use more, or "
-                "--data.validation-fraction 0."
-            )
+            raise too_few(data, "conversation")
         self._data, self._span, self._context, self._vocab, self._separate = (
             data,
             (start, stop),
@@ -98,8 +96,7 @@ class Packed:
                 start, length = int(self._data.starts[sequence]), int(self._data.lengths[sequence])
                 ids[row, filled : filled + length] = self._data.stream.read(start, start + length, self._vocab)
                 positions[row, filled : filled + length] = np.arange(length)
-                runs = self._data.targets[slice(*np.searchsorted(self._data.targets[:, 0], [start, start + length]))]
-                for first, stop in runs - start + filled:
+                for first, stop in runs_within(self._data.targets, start, start + length) + filled:
                     is_target[row, first:stop] = 1
                 filled += length
             positions[row, filled:] = np.arange(self._context + 1 - filled)  # the padding is a document of its own
@@ -107,6 +104,11 @@ class Packed:
 
     def fingerprint(self) -> str:
         return digest(self._data.fingerprint(self._vocab), self._span, self._context, self._separate)
+
+
+def runs_within(targets: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """The runs of an `Index` that begin in a part of its stream, counted from that part's start."""
+    return targets[slice(*np.searchsorted(targets[:, 0], [start, stop]))] - start
 
 
 def pack(lengths: np.ndarray, room: int) -> list[list[int]]:

@@ -1,14 +1,14 @@
 """From texts, conversations and records to the tokens that a model continues."""
 
-import json
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from jaxhp.base.errors import InputError
 from jaxhp.data.chat import ChatTemplate
-from jaxhp.data.chat.messages import read_conversation
-from jaxhp.data.formats.fields import require_characters, shown
+from jaxhp.data.chat.asking import asking_ids, prompt_in, require_embedded
+from jaxhp.data.chat.messages import Turn, read_conversation
+from jaxhp.data.formats.fields import shown
 from jaxhp.data.tokenizers.tokenizer import Tokenizer
 from jaxhp.run.load.model_source import ModelSource
 from jaxhp.run.load.provenance import stop_tokens
@@ -42,9 +42,7 @@ class Prompts:
         name = next((name for name in _FIELDS if record.get(name) is not None), None)
         if name is None:
             raise ValueError(f"it has neither prompt nor messages, but {shown(list(record), 80)}.")
-        if not isinstance(value := record[name], str | list):
-            raise ValueError(f"{name} is {shown(value)}, not a string or a list of messages.")
-        require_characters(json.dumps(value, ensure_ascii=False, default=lambda _: None))
+        value = prompt_in(record, name)
         if name != "prompt" or not isinstance(value, str):
             found = self._conversation(record | {"messages": value, "prompt": None})
         elif self._chat:
@@ -53,10 +51,7 @@ class Prompts:
             found = self._text(value)
         if not found.ids:
             raise ValueError("the prompt is empty, and the tokenizer has no end-of-text token to start from.")
-        if (last := max(found.ids)) >= self._vocab:
-            raise ValueError(
-                f"the prompt holds {self._tokenizer.decode([last])}, which the model has no embedding for."
-            )
+        require_embedded(found.ids, self._vocab, self._tokenizer)
         return found
 
     def stop_tokens(self, is_chat: bool) -> set[int]:
@@ -74,12 +69,8 @@ class Prompts:
 
     def _conversation(self, record: dict[str, Any]) -> Prompt:
         """It is read as for training, so the model is asked in the form that it has learned."""
-        turns, variables = read_conversation(record, "messages", self._template)
-        messages = [turn.message for turn in turns]
-        if unreadable := next((turn.unreadable for turn in turns if turn.unreadable), None):
-            raise ValueError(f"it has {unreadable}, but the model reads only text.")
-        if not messages or messages[-1]["role"] == "assistant":
-            raise ValueError("its messages leave nothing to reply to. End them with a user's turn or a tool's result.")
-        if self._system is not None and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._system})
-        return Prompt(self._tokenizer.encode(self._template.render(messages, variables, asks=True)).tolist(), [], True)
+        conversation = read_conversation(record, "messages", self._template)
+        turns = conversation.turns
+        if self._system is not None and turns and turns[0].message["role"] != "system":
+            turns.insert(0, Turn({"role": "system", "content": self._system}, is_trained=False))
+        return Prompt(asking_ids(conversation, self._template), [], True)
