@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxhp.core.protocols import Model
     from jaxhp.engine.step.accumulate import Accumulator
     from jaxhp.models.custom import CustomGPT
+    from jaxhp.objectives.token_loss import TokenLoss
     from jaxhp.run.load.load import load
     from jaxhp.run.loop.hooks import Hook
     from jaxhp.run.train import train
@@ -37,6 +38,7 @@ __all__ = [
     "Mean",
     "Model",
     "RunError",
+    "TokenLoss",
     "all_finite",
     "audit",
     "decorate",
@@ -64,6 +66,7 @@ _HOMES = {
     "Mean": "core.metrics",
     "Model": "core.protocols",
     "RunError": "base.errors",
+    "TokenLoss": "objectives.token_loss",
     "all_finite": "core.precision.finite",
     "audit": "tools.audit.audit",
     "decorate": "core.precision.casting",

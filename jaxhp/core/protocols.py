@@ -30,6 +30,19 @@ class Losses(NamedTuple):
     right: Array  # how many targets are the likeliest token. One that ties with others counts for its share
 
 
+class Parts(NamedTuple):
+    """This device's part of the vocabulary, for any function of the logits that goes a chunk of tokens at a time."""
+
+    inputs: Array  # [example, position, ...]
+    logits: Callable[[Array], Array]  # from `[token, ...]` of those to float32 `[token, row]`. Padding is `NO_LOGIT`
+    first: Array | int = 0  # the token of its first row
+    axes: tuple[str, ...] = ()  # of the mesh, along which the other parts lie
+    chunks: int = 1  # the fewest
+
+
+NO_LOGIT = -1e20  # it has no probability, and unlike minus infinity gives no NaN
+
+
 class TokenOutput(Protocol):
     """A language model's logits, which need never exist all at once."""
 
@@ -49,6 +62,8 @@ class TokenOutput(Protocol):
 
     def whole(self) -> Array:
         """Float32 `[example, position, vocab]`."""
+
+    def in_parts(self) -> Parts: ...
 
 
 class Model(nnx.Module):
@@ -124,7 +139,7 @@ def logits_of(output: TokenOutput | Array) -> Array:
 
 
 class Given(NamedTuple):
-    """What a model gets to see of a batch."""
+    """What a model gets to see of a batch. To the model, each row of an example is an example."""
 
     inputs: Any  # for `embed`
     counts: Array  # [example]: how much each counts in the loss
@@ -146,4 +161,7 @@ class Objective(Protocol):
     def given(self, batch: Batch) -> Given: ...
 
     def __call__(self, output: Any, batch: Batch, call: Call, factor: Array) -> tuple[Array, Means]:
-        """Returns `factor` times the summed loss, which is what is differentiated, and the means to report."""
+        """Returns `factor` times the summed loss, which is what is differentiated, and the means to report.
+
+        In a task with a second model, `output` is a pair, with that model's last.
+        """

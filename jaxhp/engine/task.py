@@ -1,8 +1,10 @@
 """A model and its objective, for one layout and precision."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +20,7 @@ from jaxhp.core.per_example.template import Template
 from jaxhp.core.precision.policy import Rule
 from jaxhp.core.protocols import Objective, Stream
 from jaxhp.core.spmd import collectives as c
+from jaxhp.core.spmd import noise
 from jaxhp.core.spmd.opaque import barrier
 from jaxhp.core.spmd.ordering import after
 from jaxhp.core.spmd.tensor import Residual
@@ -44,7 +47,11 @@ class Task:
 
     Attributes:
       partition: the declared parameters, whether each trains, and where it lives.
+      second: a frozen model that runs forward beside it, for the objective. Set it to a teacher's task or, for a
+        reference, to this one: the weights from before step 1 then stand in for those that train.
     """
+
+    second: "Task | None" = None
 
     def __init__(
         self,
@@ -72,6 +79,21 @@ class Task:
                     f"the mesh's {axis} axis is {layout.mesh.sizes[axis]}, but the model has {layers}, which alone "
                     "split over it. Build it from those, or give the devices to data or fsdp."
                 )
+
+    def held(self, names: Collection[str]) -> Partition:
+        """These parameters, frozen: in the dtypes that they compute in, or quantised."""
+        partition = copy.copy(self.partition)
+        partition.declared = {
+            name: replace(partition.declared[name], dtype=self.policy[name].compute) for name in partition.declared
+        }
+        return partition.only(names)
+
+    @property
+    def second_partition(self) -> Partition:
+        """Of the weights that only the second model has."""
+        if self.second is self:
+            return self.held(self.partition.trained.declared)
+        return self.second.held(self.second.partition.declared) if self.second else self.partition.only(())
 
     def initial_params(self, seed: Array) -> Arrays:
         """The parameters before step 1, float32 or quantised, in stored form. Call it under a sharded `jit`."""
@@ -120,20 +142,24 @@ class Stages:
         if not self._cut.blocks:
             return (x, jnp.zeros(())), Statistics({}, {})
         given = self._objective.given(microbatch.rows)
-        beside = self._cut.beside(self._shared, given.inputs, x, self._call(microbatch))
-        extras = given._replace(inputs=None), microbatch.steps, beside
-        y, statistics = self._stack.run(slots, x, chunk, microbatch.seeds, extras)
+        call = self._call(microbatch)
+        extras = given._replace(inputs=None), call.step, self._cut.beside(self._shared, given.inputs, x, call)
+        y, statistics = self._stack.run(slots, x, chunk, call.seeds, extras)  # type: ignore[arg-type]
         own_loss = statistics.sums.pop("loss", Mean(jnp.zeros(()), jnp.zeros(())))
         return (y, own_loss[0].sum()), statistics
 
-    def head(self, shared: Weights, y: Stream, microbatch: Microbatch, factor: Array) -> tuple[Array, Means]:
+    def read_out(self, shared: Weights, y: Stream, microbatch: Microbatch) -> Any:
         call = replace(self._call(microbatch), site=READ_OUT_SITE, streams=READ_OUT_SITE)
-        output = self._cut.read_out(shared, self._objective.given(microbatch.rows).inputs, y, call)
-        return self._objective(output, microbatch.rows, call, factor)
+        return self._cut.read_out(shared, self._objective.given(microbatch.rows).inputs, y, call)
+
+    def loss(self, output: Any, microbatch: Microbatch, factor: Array) -> tuple[Array, Means]:
+        return self._objective(output, microbatch.rows, self._call(microbatch), factor)
 
     def _call(self, microbatch: Microbatch) -> Call:
-        given = self._objective.given(microbatch.rows)
-        return self._new_call(microbatch.steps, microbatch.seeds, given.documents, given.real)
+        given, (_, seeds, steps) = self._objective.given(microbatch.rows), microbatch
+        if (rows := len(given.counts) // len(seeds)) > 1:
+            seeds, steps = noise.fold(seeds[:, None], jnp.arange(rows)[None]).ravel(), jnp.repeat(steps, rows)
+        return self._new_call(steps, seeds, given.documents, given.real)
 
     def _block(
         self, kind: Kind, weights: Weights, x: Stream, layer: Array, seeds: Array, extras: Extras

@@ -14,7 +14,7 @@ from jaxhp.base.errors import InputError
 from jaxhp.core.call import Call
 from jaxhp.core.parameters import Layer
 from jaxhp.core.precision.policy import FLOAT32
-from jaxhp.core.protocols import Losses, TokenOutput
+from jaxhp.core.protocols import NO_LOGIT, Losses, Parts, TokenOutput
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.tensor import Residual
 from jaxhp.core.weights import Weight, dense, product
@@ -61,6 +61,22 @@ class _Product:
         for axis in reversed(c.VOCAB):
             logits = c.gather(logits, axis, -1, to="invarying")
         return _capped(logits[..., : self.vocab], self.cap)
+
+    def in_parts(self) -> Parts:
+        table = self.table.whole()
+        x, first = self.residual.enter_vocab(self.hidden.astype(table.dtype)), first_row(table.value)
+
+        def logits(x: Array) -> Array:
+            found = _capped(dense("td,vd->tv", x, table, FLOAT32), self.cap)
+            is_padded = len(table.value) * c.size(c.VOCAB) > self.vocab
+            return (
+                jnp.where(first + jnp.arange(found.shape[1])[None] < self.vocab, found, NO_LOGIT)
+                if is_padded
+                else found
+            )
+
+        # These are float32, and `cross_entropy` mostly has half precision.
+        return Parts(x, logits, first, c.VOCAB, loss_chunks(2 * x.shape[0] * x.shape[1], *table.value.shape))
 
     def cross_entropy(self, targets: Array, weights: Array, z_weight: float) -> Losses:
         table = self.table.whole()

@@ -1,23 +1,23 @@
 """Next-token prediction: the cross-entropy of a language model, and any terms that a user adds to it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxhp.base.errors import InputError
 from jaxhp.core.batches import Tokens, real_tokens
 from jaxhp.core.call import Call
 from jaxhp.core.metrics import Mean, Means, require_metric_names
 from jaxhp.core.outline import Text
-from jaxhp.core.protocols import Given, Losses, TokenOutput
+from jaxhp.core.protocols import Given, TokenOutput
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd.context import all_positions, own_positions
 from jaxhp.core.spmd.one_device import as_on_one_device
+from jaxhp.objectives.output import token_output
 
 
 class Outputs(NamedTuple):
@@ -52,14 +52,7 @@ class NextToken:
         return Given(own_positions(batch.ids[:, :-1]), counts, batch.positions, real)  # type: ignore[arg-type]
 
     def __call__(self, output: TokenOutput | Array, batch: Tokens, call: Call, factor: Array) -> tuple[Array, Means]:
-        if isinstance(output, Array):  # `TokenOutput.whole` has gathered its positions already
-            is_part = output.shape[1:2] != (self.length // c.size("context"),)
-            output = _Whole((call.residual.whole(output) if is_part else output).astype(jnp.float32))
-        if output.vocab < self._text.vocab:
-            raise InputError(
-                f"the model has logits for {output.vocab:,} tokens, but the data has {self._text.vocab:,}. Build it "
-                "with that many: a builder's argument `vocab` is given the number."
-            )
+        output = token_output(output, self._text, call)
         targets, weights = own_positions(batch.ids[:, 1:]), own_positions(batch.loss_weights)  # type: ignore[arg-type]
         count, z_weight = jnp.abs(weights).sum(), self._text.z_loss if call.training else 0
         loss, z_loss, right = output.cross_entropy(targets, weights * factor, z_weight)
@@ -88,30 +81,3 @@ def _values(name: str, term: Term, output: TokenOutput, batch: Tokens, call: Cal
             f"each of the {targets.shape[1]} positions."
         )
     return jnp.broadcast_to(values.reshape(len(targets), -1), targets.shape).astype(jnp.float32)
-
-
-@dataclass(frozen=True)
-class _Whole:
-    """A `TokenOutput` of logits that the model has computed itself."""
-
-    logits: Array
-    hidden: None = None
-
-    @property
-    def vocab(self) -> int:
-        return self.logits.shape[-1]
-
-    def whole(self) -> Array:
-        return self.logits
-
-    def cross_entropy(self, targets: Array, weights: Array, z_weight: float) -> Losses:
-        if self.logits.shape[:-1] != targets.shape:
-            raise InputError(
-                f"read_out returns the shape {self.logits.shape}, but must return [example, position, vocab]."
-            )
-        log_total, top = jax.nn.logsumexp(self.logits, -1), self.logits.max(-1)
-        chosen = jnp.take_along_axis(self.logits, targets[..., None], -1)[..., 0]
-        z_loss = (z_weight * log_total**2 * jnp.abs(weights)).sum()
-        ties = (self.logits == top[..., None]).sum(-1, jnp.float32)
-        right = jnp.where((chosen == top) & (weights != 0), 1 / ties, 0).sum()
-        return Losses(((log_total - chosen) * weights).sum() + z_loss, *lax.stop_gradient((z_loss, right)))

@@ -20,6 +20,7 @@ from jaxhp.base.runtime.signals import deferred_signals, passed_on
 from jaxhp.base.terminal import muted, say, warn
 from jaxhp.data.sampling.examples import Indexed
 from jaxhp.models.custom import CustomGPT
+from jaxhp.objectives.token_loss import TokenLoss
 from jaxhp.run.loop.hooks import Hook
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.setup.agreement import require_same_directory, require_same_job, shared_directory
@@ -87,10 +88,11 @@ def train(
     config: Config | str | os.PathLike | None = None,
     *,
     model: "Build | CustomGPT | None" = None,
-    loss: "Loss | None" = None,
+    loss: "Loss | TokenLoss | None" = None,
     data: Indexed | None = None,
     validation: Indexed | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
+    rewards: Sequence[Callable[..., Any]] = (),
     callbacks: Sequence[Callback] = (),
 ) -> Result:
     """Trains the built-in GPT as `jaxhp train` does, or a model of your own. The same call and `out` resume a run.
@@ -100,11 +102,14 @@ def train(
       model: `build(rngs)`, which returns an `nnx.Module`, or a `CustomGPT`. With no `loss` the module is a
         `jaxhp.Model`, which learns to predict the next token.
       loss: `loss(model, example)` for one example. It returns a scalar or `(summed loss, count)`, and then optionally
-        a dict of metrics, which are logged. An argument `step` is given the step's number.
+        a dict of metrics, which are logged. An argument `step` is given the step's number. Or a `TokenLoss`, for
+        a language model.
       data: anything with `len` and integer indexing that gives pytrees of arrays, all of the same shapes. With no
         `loss` an example is `model.context + 1` token ids. Without `data`, the `data.` settings give the examples.
       validation: the same, held out.
       optimizer: any optax transformation. It owns its rate and decay; `optimizer.clip_norm` applies before it.
+      rewards: for GRPO. Each is called as in TRL, with `prompts`, `completions` and the data's other columns by
+        keyword, and returns a number or None for each completion.
       callbacks: functions that process 0 calls with each step's line of metrics, in order, and `Hook`s.
 
     Returns:
@@ -122,7 +127,7 @@ def train(
       >>> config = jaxhp.Config(mesh="data=2,fsdp=2", steps=100, out="runs/linear")
       >>> result = jaxhp.train(config, model=lambda rngs: nnx.Linear(8, 4, rngs=rngs), loss=loss, data=examples)
     """
-    config, own = as_config(config), OwnParts(model, loss, data, validation, optimizer)
+    config, own = as_config(config), OwnParts.given(model, loss, data, validation, optimizer, rewards)
     if not isinstance(callbacks, Sequence) or not all(callable(one) or isinstance(one, Hook) for one in callbacks):
         raise InputError(f"callbacks is {callbacks!r:.60}, but must be a list of functions and Hooks.")
     start_runtime(config.distributed, config.platform)
@@ -144,7 +149,7 @@ def train(
             line = next((line for line in directory.read_metrics() if line["step"] == step), {})
         out = directory.path if isinstance(directory.path, Path) else str(directory.path)
         result = Result(out, step, line.get("loss"), line.get("val_loss"), step >= job.recipe.config.steps)
-        if own.names:
+        if own.names - {"token loss"}:
             vars(result)["model"] = program.module(state.params, _frozen_as_given(directory, step, program), step)
         if optimizer is not None:
             vars(result)["optimizer_state"] = state.optimizer
@@ -173,7 +178,7 @@ def _train_in(
         from jaxhp.run.setup.code import code_of
         from jaxhp.run.setup.finished import refuse_what_is_not_done
         from jaxhp.run.setup.signature import checked_start
-        from jaxhp.run.setup.start import agreed_manifest
+        from jaxhp.run.setup.start import agreed_manifest, reference_weights
         from jaxhp.run.setup.summary import announce
         from jaxhp.run.store.checkpoints import Checkpointer
 
@@ -198,7 +203,7 @@ def _train_in(
 
     if cluster.leads():
         directory.remove_leftovers()
-        steps, once = range(start.step + 1, job.last_step + 1), 0 if start.frozen else checkpointer.frozen_size
+        steps, once = range(start.step + 1, job.last_step + 1), 0 if start.step else checkpointer.frozen_size
         require_room(directory, checkpointer.size, steps, config.checkpoint, once)
     announce(job, program)
     say(f"{'run':<8}{directory.path}" + (f", resumed after step {start.step}" if start.step else ""))
@@ -206,6 +211,10 @@ def _train_in(
         with cluster.no_timeout():
             read, at_random = first_weights(job.source, program), rounds_at_random(job.source, program)
             start = replace(start, frozen=checkpointer.save_frozen(directory, read, at_random))
+    if program.model.has_reference and not start.reference:
+        with cluster.no_timeout():
+            saved = checkpointer.save_frozen(directory, reference_weights(job, program), is_reference=True)
+            start = replace(start, reference=saved)
     if job.source:
         job.source.release()
     failure = cluster.exchange(failure_at(directory, manifest) if manifest else None)[0]
@@ -246,9 +255,14 @@ def _train_in(
 
 
 def _command(directory: RunDirectory, recipe: Recipe) -> str:
-    if recipe.own:
+    if _needs_python(recipe):
         return f"call jaxhp.train again with out={str(directory.path)!r}"
-    return f"jaxhp train --out {shlex.quote(str(directory.path))}"
+    rewards = [flag("grpo.rewards"), *named] if (named := recipe.config.grpo.rewards) else []
+    return shlex.join(["jaxhp", "train", "--out", str(directory.path), *rewards])
+
+
+def _needs_python(recipe: Recipe) -> bool:
+    return bool(recipe.own) or (recipe.config.objective == "grpo" and not recipe.config.grpo.rewards)
 
 
 def _to_go_on(directory: RunDirectory, recipe: Recipe, step: int) -> str:
@@ -257,7 +271,7 @@ def _to_go_on(directory: RunDirectory, recipe: Recipe, step: int) -> str:
     keys = ["steps"]
     if "optimizer" not in recipe.own and schedule.kind != "constant" and schedule.decay < steps:
         keys.append("optimizer.decay_steps")
-    if not recipe.own:
+    if not _needs_python(recipe):
         return f"To go on: {_command(directory, recipe)} " + " ".join(f"{flag(key)} {steps}" for key in keys)
     asks = [f"{key}={steps}" for key in keys] + ["a schedule that lasts as long"] * ("optimizer" in recipe.own)
     return f"To go on: {_command(directory, recipe)}, {' and '.join(asks)}."
@@ -278,10 +292,14 @@ def _opened(directory: RunDirectory, job: Job, start: "Start") -> Iterator[Track
     directory.write_parent(job.provenance.get("parent"))
     if job.tokenizer:
         directory.write_tokenizer(job.tokenizer.save)
-    if not start.step and directory.has_work():
+    if (logged_before := directory.has_work()) and not start.step:
         warn(f"the run has no checkpoint, so it starts again. Its metrics move to {directory.unsaved_metrics.name}.")
     with directory.writing(directory.metrics):
         logged = metrics_file.rewind(directory.metrics, start.step, directory.unsaved_metrics)
+        if job.recipe.draws:
+            if not logged_before and directory.completions.exists() and directory.completions.stat().st_size:
+                directory.make_way(directory.completions, "old")  # it is the user's own
+            metrics_file.rewind(directory.completions, start.step, directory.completions.with_suffix(".unsaved.jsonl"))
     directory.publish()
     if logged < start.step:
         warn(f"{directory.metrics.name} has no lines for steps {logged + 1} to {start.step}; they cannot be recovered.")

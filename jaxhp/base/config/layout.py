@@ -85,6 +85,7 @@ class Layout:
     unroll: int = UNROLL
     attention: str | None = None
     exact: bool = False
+    rows: int = 1  # the sequences in an example, such as the two of a pair
 
     @property
     def local(self) -> int:
@@ -99,13 +100,17 @@ class Layout:
         """The most terms in any of a step's sums. A microbatch can give one at the embedding and one at the head."""
         return 2 * self.batch // self.micro * self.mesh.context * self.mesh.tensor
 
+    @property
+    def micro_rows(self) -> int:
+        return self.micro * self.rows
+
     def micro_tokens(self, context: int) -> int:
         """The tokens of a microbatch that one device works on, where each sequence has `context`."""
-        return self.micro * context // self.mesh.context
+        return self.micro_rows * context // self.mesh.context
 
     def on_one_device(self) -> "Layout":
         """The same global batch, with a microbatch for each replica."""
-        return Layout(MeshShape(), self.local, self.mesh.replicas)
+        return Layout(MeshShape(), self.local, self.mesh.replicas, rows=self.rows)
 
     @property
     def zero_stage(self) -> int:

@@ -145,7 +145,8 @@ class ModelSettings(Section):
         BINDS_RUN,
         older=0.0,
         anew=rules.on_init,
-        replaced_by=("model", "loss"),
+        idle=rules.NOT_NEXT_TOKEN,
+        replaced_by=("model", "loss", "token loss"),
     )
     balance_weight: NonNegative = setting(
         0.01, "weight of each layer's load-balancing loss", BINDS_RUN, idle=rules.NO_EXPERTS

@@ -8,7 +8,7 @@ from typing import Literal, TypedDict
 
 Value = bool | int | float | str | list[str] | list[float] | None
 # What a user can give in Python. A "model" comes with its loss and examples. A "language model" trains on tokens.
-Part = Literal["model", "language model", "loss", "data", "optimizer", "attention", "mlp", "loss_terms"]
+Part = Literal["model", "language model", "loss", "token loss", "data", "optimizer", "attention", "mlp", "loss_terms"]
 ANY_MODEL: tuple[Part, ...] = ("model", "language model")
 
 
@@ -54,6 +54,14 @@ NO_EXPERTS = Condition("model.experts", lambda count: count == 0, "model.experts
 VALIDATION_FILES = Condition("data.validation", bool, "data.validation is given")
 CONSTANT_RATE = Condition("optimizer.schedule", lambda kind: kind == "constant", "the schedule is constant")
 NOT_WSD = Condition("optimizer.schedule", lambda kind: kind != "wsd", "the schedule is {}, not wsd")
+NOT_DPO = Condition("objective", lambda name: name != "dpo", "the objective is not dpo")
+NOT_DISTILLING = Condition("objective", lambda name: name != "distill", "the objective is not distill")
+NOT_GRPO = Condition("objective", lambda name: name != "grpo", "the objective is not grpo")
+NO_SAMPLES = Condition("distill.samples", lambda on: not on, "the run does not distil on the student's samples")
+NO_GENERATION = Condition(
+    "objective", lambda value: value not in ("grpo", True), "the run generates nothing", ("distill.samples",)
+)
+NOT_NEXT_TOKEN = Condition("objective", lambda name: name not in (None, "next_token"), "the objective is {}")
 NOT_MUON = Condition("optimizer.kind", lambda kind: kind != "muon", "optimizer.kind is {}")
 UNWATCHED = Condition("spikes.action", lambda action: action == "off", "spikes.action is off")
 NOT_SKIPPING = Condition("spikes.action", lambda action: action != "skip", "spikes.action is {}, not skip")

@@ -31,6 +31,7 @@ from jaxhp.base.config.fields import (
     setting,
 )
 from jaxhp.base.config.model_settings import ModelSettings
+from jaxhp.base.config.post_training import DistillSettings, DpoSettings, GrpoSettings
 from jaxhp.base.config.rules import ANY_MODEL
 
 
@@ -60,6 +61,11 @@ class BatchSettings(Section):
     accumulation: Count | None = setting(
         None, "microbatches in a step [chosen]", FREE, anew=rules.on_new_split, planned=True
     )
+    generate: Count | None = setting(
+        None, "completions that a replica generates at a time [its share, if that fits; under exact up to 32]",
+        FREE, most=MAX_BATCH, older=None, anew=rules.on_leaving_exact, idle=rules.NO_GENERATION, decides_bits=True,
+        may_differ_in_replay=True,
+    )  # fmt: skip
 
 
 class DataSettings(Section):
@@ -293,6 +299,10 @@ class Config(Section):
     exact: bool = setting(
         False, "no bit of the run depends on data, fsdp, the ZeRO stage or the number of processes", FREE, older=False
     )
+    objective: Literal["next_token", "dpo", "distill", "grpo"] | None = setting(
+        None, "what is learned [the one whose settings are given; dpo for preferences; else next_token]",
+        BINDS_RUN, older="next_token", replaced_by=("model", "loss"),
+    )  # fmt: skip
     stop_after: Count | None = setting(None, "save and exit once this step is done", NOT_STORED)
     init: Text | None = setting(
         None, "start from this model's weights, architecture and tokenizer", FREE, anew=rules.on_fork, names="model"
@@ -311,6 +321,9 @@ class Config(Section):
     batch: BatchSettings = section(BatchSettings)
     data: DataSettings = section(DataSettings, replaced_by=("model", "data"))
     lora: LoraSettings = section(LoraSettings)
+    dpo: DpoSettings = section(DpoSettings, idle=rules.NOT_DPO, replaced_by=("token loss",))
+    distill: DistillSettings = section(DistillSettings, idle=rules.NOT_DISTILLING)
+    grpo: GrpoSettings = section(GrpoSettings, idle=rules.NOT_GRPO)
     optimizer: OptimizerSettings = section(OptimizerSettings, replaced_by=("optimizer",))
     precision: PrecisionSettings = section(PrecisionSettings)
     parallel: ParallelSettings = section(ParallelSettings, decides_bits=True, may_differ_in_replay=True)

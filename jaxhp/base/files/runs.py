@@ -7,6 +7,7 @@ from jaxhp.base.files.remote import AnyPath
 
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
+COMPLETIONS = "completions.jsonl"
 CHECKPOINTS = "checkpoints"
 FROZEN = "frozen"
 TENSORBOARD = "tensorboard"
@@ -16,7 +17,8 @@ LOCK = ".lock"
 ALWAYS_STORED = {"mesh", "batch.local", "batch.micro", "batch.accumulation", "precision.compute"}
 
 _PART = re.compile(
-    r"config\.yaml|parent\.json|metrics(\.unsaved.*)?\.jsonl|checkpoints|frozen|tokenizer|tensorboard|trackers|profile"
+    r"config\.yaml|parent\.json|(metrics|completions)(\.unsaved.*)?\.jsonl"
+    r"|checkpoints|frozen|tokenizer|tensorboard|trackers|profile"
 )
 
 

@@ -26,12 +26,36 @@ class TokenExamples(Examples):
                 f"{self._name}[{number}] is {describe(example):.300}, but the model takes {context + 1} integer "
                 f"token ids (model.context + 1), or a tuple of those and {context} loss weights."
             )
-        ids, loss_weights = parts
-        if ids.min() < 0 or ids.max() >= self._vocab:
+        return Tokens(*_checked(f"{self._name}[{number}]", parts[0], parts[1], self._vocab))
+
+
+class TokenRecords(Examples):
+    """An example is a dict with `ids`, of one sequence or of several as rows, and with any other numbers."""
+
+    def __init__(self, data: Indexed, name: str, context: int, vocab: int) -> None:
+        self._context, self._vocab = context, vocab
+        super().__init__(data, name)
+
+    def _read(self, number: int) -> dict[str, np.ndarray]:
+        example, context, where = super()._read(number), self._context, f"{self._name}[{number}]"
+        ids = np.asarray(example.get("ids", ()) if isinstance(example, dict) else ())
+        targets = (*ids.shape[:-1], context)
+        is_whole = ids.ndim in (1, 2) and ids.shape[-1] == context + 1 and ids.dtype.kind in "iu"
+        if not is_whole or np.shape(weights := example.get("loss_weights", np.ones(targets))) != targets:
             raise InputError(
-                f"{self._name}[{number}] holds token ids from {ids.min()} to {ids.max()}, but the vocabulary has "
-                f"{self._vocab}. Set model.vocab or data.tokenizer."
+                f"{where} is {describe(example):.300}, but needs `ids`: {context + 1} integers (model.context + 1), or "
+                f"rows of that many. `loss_weights`, if it has them, are {context} for each row."
             )
-        if not np.isfinite(loss_weights).all():
-            raise InputError(f"{self._name}[{number}] has a loss weight that is not finite.")
-        return Tokens(ids.astype(np.int32), loss_weights.astype(np.float32))
+        ids, weights = _checked(where, ids, weights, self._vocab)
+        return example | {"ids": ids, "loss_weights": weights}
+
+
+def _checked(where: str, ids: np.ndarray, loss_weights: np.ndarray, vocab: int) -> tuple[np.ndarray, np.ndarray]:
+    if ids.min() < 0 or ids.max() >= vocab:
+        raise InputError(
+            f"{where} holds token ids from {ids.min()} to {ids.max()}, but the vocabulary has "
+            f"{vocab}. Set model.vocab or data.tokenizer."
+        )
+    if not np.isfinite(loss_weights).all():
+        raise InputError(f"{where} has a loss weight that is not finite.")
+    return ids.astype(np.int32), loss_weights.astype(np.float32)

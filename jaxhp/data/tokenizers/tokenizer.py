@@ -44,6 +44,14 @@ class Tokenizer(ABC):
         ours, theirs = (identity(one._spec | {"added_tokens": []}) for one in (self, other))
         return ours == theirs and vocabulary(other._spec).items() <= vocabulary(self._spec).items()
 
+    def shares_vocabulary(self, other: "Tokenizer") -> bool:
+        """Whether each id stands for the same token in both, but for added ones, which tuned models often rename."""
+        added = self.added.keys() | other.added.keys()
+        ours, theirs = (
+            {id: text for text, id in vocabulary(one._spec).items() if id not in added} for one in (self, other)
+        )
+        return ours == theirs
+
     @cached_property
     def added(self) -> dict[int, bool]:
         """Whether each added token is special, by its id."""

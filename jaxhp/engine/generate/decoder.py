@@ -15,11 +15,12 @@ from jaxhp.core.call import Call
 from jaxhp.core.protocols import Stream, logits_of
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd import noise
-from jaxhp.core.spmd.opaque import barrier
-from jaxhp.core.spmd.ordering import Order
+from jaxhp.core.spmd.opaque import apart, barrier
+from jaxhp.core.spmd.ordering import Isolating, Order
 from jaxhp.core.weights import Arrays, Weights
 from jaxhp.engine.generate.sampling import NO_TOKEN, Rules, draw
 from jaxhp.engine.layout.slots import numbered
+from jaxhp.engine.step.exact import ExactSharded
 from jaxhp.engine.step.sharded import Sharded
 from jaxhp.engine.task import Kind
 
@@ -42,6 +43,11 @@ class Rows(NamedTuple):
     cached: Any  # the tokens that the cache holds. 0 starts a new sequence
     sample: Any  # its number, which with the seed and the position decides its noise
     dropped: Any  # the tokens before its first, where it has outgrown the capacity
+    checksum: Any  # under `exact`: of the logits that its tokens were drawn from
+
+    @classmethod
+    def idle(cls, rows: int, capacity: int) -> "Rows":
+        return cls(np.zeros((rows, capacity + 1), np.int32), *np.zeros((len(cls._fields) - 1, rows), np.int32))
 
 
 class Fed(NamedTuple):
@@ -82,7 +88,7 @@ class Decoder(Sharded):
             cache, rows, count = carry
             last, is_live = rows.cached[:, None], rows.length < rows.limit
             output, cache = feed(cache, jnp.take_along_axis(rows.tokens, last, 1).clip(0), last, is_live[:, None])
-            return cache, _extended(rows, is_live, logits_of(output)[:, 0].astype(jnp.float32), rules), count + 1
+            return cache, self._extended(rows, is_live, logits_of(output)[:, 0].astype(jnp.float32), rules), count + 1
 
         def has_more(carry: tuple[Cache, Rows, Array]) -> Array:
             _, rows, count = carry
@@ -170,12 +176,43 @@ class Decoder(Sharded):
         # To write one position of a half-precision array, a CPU converts all of it to float32 and back.
         return replace(call, remembers_wide=self.on_cpu)
 
+    def _extended(self, rows: Rows, is_live: Array, logits: Array, rules: Rules) -> Rows:
+        """With one more token in each live row."""
+        places, length = jnp.arange(rows.tokens.shape[1])[None], rows.length[:, None]
+        seeds = noise.fold(rules.seed, rows.sample, rows.dropped + rows.length)
+        token = draw(logits, rules, seeds, jnp.where(places < length, rows.tokens, NO_TOKEN))
+        ends, one = is_live & (rules.stops[token] | (token == NO_TOKEN)), is_live.astype(jnp.int32)
+        return rows._replace(
+            tokens=jnp.where(places == length, token[:, None], rows.tokens),
+            length=rows.length + one,
+            limit=jnp.where(ends, rows.length + 1, rows.limit),
+            cached=rows.cached + one,
+        )
+
     def _due(self, weights: Weights, x: Any, order: Order) -> Weights:
         """Under ZeRO 3, tied to `x`. Or XLA would gather all the weights before the loop, and hold them whole."""
         return barrier((order.next(weights), x))[0] if self.partition.layout.zero_stage == 3 else weights
 
     def _new_order(self) -> Order:
         return Order(self.on_cpu and self.partition.layout.mesh.devices > 1)
+
+
+@dataclass(frozen=True)
+class ExactDecoder(Decoder, ExactSharded):
+    """Each part of the model has the same kernels on any number of replicas, given the same number of rows on each."""
+
+    def _extended(self, rows: Rows, is_live: Array, logits: Array, rules: Rules) -> Rows:
+        """Other bits in the logits would show in the tokens only after a long time."""
+        logits = apart(logits)
+        checksum = rows.checksum + jnp.where(is_live, lax.bitcast_convert_type(logits, jnp.int32).sum(-1), 0)
+        return super()._extended(rows._replace(checksum=checksum), is_live, logits, rules)
+
+    def _due(self, weights: Weights, x: Any, order: Order) -> Weights:
+        return barrier((order.next_weights(weights), x))[0]
+
+    def _new_order(self) -> Order:
+        layout = self.partition.layout
+        return Isolating(self.on_cpu, gathers=layout.zero_stage == 3)
 
 
 def _unread(rows: Rows) -> Array:
@@ -186,17 +223,3 @@ def _unread(rows: Rows) -> Array:
 def _in_any_row(holds: Array) -> Array:
     """Of any device, since those that share weights or tokens must take the same turns."""
     return c.pmax(holds.any().astype(jnp.int32), ROWS) > 0
-
-
-def _extended(rows: Rows, is_live: Array, logits: Array, rules: Rules) -> Rows:
-    """With one more token in each live row."""
-    places, length = jnp.arange(rows.tokens.shape[1])[None], rows.length[:, None]
-    seeds = noise.fold(rules.seed, rows.sample, rows.dropped + rows.length)
-    token = draw(logits, rules, seeds, jnp.where(places < length, rows.tokens, NO_TOKEN))
-    ends, one = is_live & (rules.stops[token] | (token == NO_TOKEN)), is_live.astype(jnp.int32)
-    return rows._replace(
-        tokens=jnp.where(places == length, token[:, None], rows.tokens),
-        length=rows.length + one,
-        limit=jnp.where(ends, rows.length + 1, rows.limit),
-        cached=rows.cached + one,
-    )

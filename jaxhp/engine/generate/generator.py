@@ -1,8 +1,6 @@
 """The compiled loop of generation, for one task on one mesh."""
 
-import copy
 import math
-from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -17,12 +15,15 @@ from jaxhp.base.runtime.flags import compiler_options
 from jaxhp.core.spmd.collectives import MORE_ROWS
 from jaxhp.core.weights import Arrays
 from jaxhp.engine.cut import ModelCut
-from jaxhp.engine.generate.decoder import ROWS, Cache, Decoder, Rows
+from jaxhp.engine.generate.decoder import ROWS, Cache, Decoder, ExactDecoder, Rows
 from jaxhp.engine.generate.sampling import Rules
 from jaxhp.engine.layout.partition import Partition
 from jaxhp.engine.task import Task
 
 LEAST_CAPACITY = 256
+CACHE_SHARE = 0.4  # of what the weights leave. The rows whose prompts are being read have a second copy
+HOST_CACHE_BYTES = 2**32
+MOST_ROWS = 64  # on each replica, unless they are given
 
 
 class Generator:
@@ -39,7 +40,8 @@ class Generator:
             raise InputError("only a jaxhp.Model that has no loss of its own can generate.")
         task.cut.require_splits_positions("generation")
         layout, names = task.partition.layout, tuple(MORE_ROWS if axis == "context" else axis for axis in mesh.shape)
-        self.decoder, self.replicas = Decoder(task, platform), layout.mesh.replicas * layout.mesh.context
+        self.decoder = (ExactDecoder if layout.exact else Decoder)(task, platform)
+        self.replicas = layout.mesh.replicas * layout.mesh.context
         grid: Any = mesh.devices if isinstance(mesh, Mesh) else mesh.axis_sizes
         self._mesh, self._specs = type(mesh)(grid, names, mesh.axis_types), task.partition.specs
         self._row_types = cache(self._row_types)  # type: ignore[method-assign]
@@ -64,11 +66,7 @@ class Generator:
     @cached_property
     def held(self) -> Partition:
         """The parameters in the dtypes that they compute in, or quantised: the `frozen` of `advance`."""
-        partition, policy = copy.copy(self.decoder.partition), self.decoder.task.policy
-        partition.declared = {
-            name: replace(one, dtype=policy[name].compute) for name, one in partition.declared.items()
-        }
-        return partition.only(partition.declared)
+        return self.decoder.task.held(self.decoder.partition.declared)
 
     @property
     def weight_bytes(self) -> int:
@@ -103,6 +101,12 @@ class Generator:
             params, frozen, step, cache, rows, rules, most
         )
         return jax.lax.with_sharding_constraint((cache, rows), (shardings, NamedSharding(self._mesh, P())))
+
+
+def rows_that_fit(generator: Generator, capacity: int, free: float | None) -> int:
+    """The default on each replica, whose devices each have that many bytes `free`, or None on CPU."""
+    room = HOST_CACHE_BYTES if free is None else max(CACHE_SHARE * free, 0)
+    return min(int(room) // max(generator.row_bytes(capacity), 1), MOST_ROWS)
 
 
 def capacity_for(tokens: int, most_positions: int) -> int:

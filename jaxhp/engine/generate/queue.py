@@ -22,6 +22,7 @@ class Drawn(NamedTuple):
     sample: int  # the prompt's place among all
     tokens: list[int]  # a stop token is among them
     is_last: bool
+    checksum: int = 0  # as in `Rows`
 
 
 class Queue:
@@ -45,8 +46,8 @@ class Queue:
         self._advance, self._capacity, self._count, self._rules = advance, capacity, count, rules
         self._cache, self._waiting = generator.empty_cache(rows, capacity), deque(enumerate(prompts))
         self._group, _ = generator.decoder.chunk_shape(rows, capacity)
-        total = rows * generator.replicas
-        self._rows = Rows(np.zeros((total, capacity + 1), np.int32), *np.zeros((5, total), np.int32))
+        self._rows = Rows.idle(rows * generator.replicas, capacity)
+        self._in_rounds = generator.decoder.partition.layout.exact  # a prompt then has the same companions on any mesh
         self._left: dict[int, int] = {}  # the tokens still to draw, in each row that has a prompt
 
     def turns(self, tokens: int) -> Iterator[Drawn]:
@@ -70,12 +71,14 @@ class Queue:
             del self._left[row]
 
     def _refill(self) -> None:
+        if self._in_rounds and self._left:
+            return
         free = [row for row in range(len(self._rows.length)) if row not in self._left]
         if len(free) < min(self._group, len(self._waiting)):  # it costs as much to read fewer prompts than a group
             return
         for row in free[: len(self._waiting)]:
             self._rows.sample[row], prompt = self._waiting.popleft()
-            self._left[row], self._rows.dropped[row] = self._count, 0
+            self._left[row], self._rows.dropped[row], self._rows.checksum[row] = self._count, 0, 0
             self._start(row, np.asarray(prompt), self._capacity)
 
     def _start(self, row: int, tokens: np.ndarray, kept: int) -> None:
@@ -98,4 +101,4 @@ class Queue:
             del self._left[row]
         elif len(tokens) > self._capacity:
             self._start(row, tokens, max(self._capacity // 2, 1))
-        return Drawn(sample, new, is_last)
+        return Drawn(sample, new, is_last, int(self._rows.checksum[row]))

@@ -28,6 +28,12 @@ def device_sizes(partition: Partition) -> DeviceSizes:
     )
 
 
+def second_bytes(partition: Partition) -> tuple[int, int]:
+    """Of a reference's or a teacher's own weights: those that a device holds, and those that a step gathers."""
+    held, zero = _held(partition, _bytes), partition.layout.zero_stage
+    return held.owned, held.whole if zero in (1, 2) else max(held.table, held.layer) if zero else 0
+
+
 def sum_bytes(layout: Layout) -> int:
     """For one parameter's sum of gradients."""
     if not layout.exact:

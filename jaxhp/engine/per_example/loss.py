@@ -19,7 +19,7 @@ from jaxhp.core.parameters import parameters
 from jaxhp.core.per_example.template import Template
 from jaxhp.core.weights import Arrays
 
-Loss = Callable[..., Any]  # see `means_of`
+Loss = Callable[..., Any]  # see `means_in`
 
 
 class Stepped(NamedTuple):
@@ -45,8 +45,11 @@ def called(loss: Loss, model: nnx.Module, stepped: Stepped) -> Any:
 
 
 def means_of(loss: Loss, model: nnx.Module, stepped: Stepped) -> Means:
-    """One example's part in each mean. `loss` returns a scalar or `(sum, count)`, and may add a dict of metrics."""
-    result = called(loss, model, stepped)
+    return means_in(called(loss, model, stepped))
+
+
+def means_in(result: Any) -> Means:
+    """One example's part in each mean. A loss returns a scalar or `(sum, count)`, and may add a dict of metrics."""
     parts = list(result) if isinstance(result, tuple) else [result]
     metrics = parts.pop() if parts and isinstance(parts[-1], Mapping) else {}
     if len(parts) not in (1, 2):

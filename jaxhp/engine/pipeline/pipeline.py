@@ -22,6 +22,7 @@ from jax import Array
 from jaxhp.core.metrics import Means
 from jaxhp.core.protocols import Stream
 from jaxhp.core.spmd import collectives as c
+from jaxhp.core.spmd.opaque import barrier
 from jaxhp.core.spmd.ordering import Order
 from jaxhp.core.weights import Arrays, Weights, masters
 from jaxhp.engine.pipeline.pullbacks import Saved, SavedPasses
@@ -34,6 +35,7 @@ Sums = TypeVar("Sums")  # the gradient sums, in whatever form their accumulator 
 # (sums, d_shared, d_chunks, count) -> sums, where `d_shared` has a term for each microbatch that the tick worked on
 Add = Callable[[Sums, list[Arrays], list[Arrays], Array | int], Sums]
 Tree = TypeVar("Tree")
+Both = tuple[Tree, Tree | None]  # this model's, and the second model's
 
 
 class _Carry(NamedTuple, Generic[Sums]):
@@ -43,6 +45,7 @@ class _Carry(NamedTuple, Generic[Sums]):
     dy: Stream  # from the stage after
     ring: Saved  # the activations of the forward passes that still wait for their backward pass
     sums: Sums
+    second: Stream  # the second model's `x`
 
 
 class Pipeline:
@@ -53,6 +56,7 @@ class Pipeline:
       shared: the weights outside the blocks. Every stage runs `embed` and `head`, on its shard of them or on a copy.
       chunks: this stage's blocks' weights, each with a leading dimension of `schedule.chunks`.
       new_order: makes the guard that keeps a tick's phases in turn on CPU (see `spmd.ordering`).
+      second: that of a frozen model. Its forward passes keep step with these, and the two meet at the head.
     """
 
     def __init__(
@@ -63,11 +67,14 @@ class Pipeline:
         shared: Weights,
         chunks: list[Weights],
         new_order: Callable[[], Order],
+        second: "Pipeline | None" = None,
     ) -> None:
-        self._model, self._schedule, self._new_order = model, schedule, new_order
+        self._model, self._schedule, self._new_order, self._second = model, schedule, new_order, second
         self._microbatches, self._shared, self._chunks = microbatches, shared, chunks
         self._first_chunk = jax.tree.map(lambda leaf: leaf[0], chunks)
-        self._embed, self._head = jax.jit(model.embed), jax.jit(model.head)  # so that each is traced once
+        # So that each is traced once.
+        self._embed, self._stage, self._head = jax.jit(model.embed), jax.jit(model.stage), jax.jit(self._loss)
+        self._both_shared = shared, second and second._shared
 
         # Examples of what a stage is given. Only their types are used, so the compiler drops their computation.
         first = jax.tree.map(lambda leaf: leaf[0], microbatches)
@@ -76,11 +83,10 @@ class Pipeline:
 
     def evaluate(self) -> Means:
         """Runs the forward passes alone, and returns this replica's means, each `[tick]`."""
-        stage = jax.jit(self._model.stage)
 
         def forward_only(tick: Tick, carry: _Carry[None]) -> tuple[_Carry[None], Means]:
-            carry, y, _, _ = self._forward(tick, carry, lambda *inputs: (*stage(*inputs), []))
-            _, means = tick.at_head(partial(self._head, factor=1.0), self._shared, y)
+            carry, y, _, _ = self._forward(tick, carry, lambda *inputs: (*self._stage(*inputs), []))
+            _, means = tick.at_head(partial(self._head, factor=1.0), self._both_shared, y)
             return carry, means
 
         return self._run(forward_only, self._first_carry([], None), 0, self._schedule.forward_ticks)[1]
@@ -95,10 +101,13 @@ class Pipeline:
         passes = SavedPasses(self._model.stage, self._stage_inputs, schedule.ring_size, self._model.runs_user_code)
 
         @jax.jit
-        def head_gradient(shared: Weights, y: Stream, microbatch: Microbatch) -> tuple[Means, Arrays, Stream]:
-            loss, pullback, means = jax.vjp(
-                lambda *args: self._head(*args, microbatch, factor), shared, y, has_aux=True
-            )
+        def head_gradient(
+            shared: Both[Weights], y: Both[Stream], microbatch: Microbatch
+        ) -> tuple[Means, Arrays, Stream]:
+            def head(own_shared: Weights, own_y: Stream) -> tuple[Array, Means]:
+                return self._head((own_shared, shared[1]), (own_y, y[1]), microbatch, factor)
+
+            loss, pullback, means = jax.vjp(head, shared[0], y[0], has_aux=True)
             d_shared, dy = pullback(jnp.ones_like(loss))
             return means, masters(d_shared), dy
 
@@ -124,7 +133,7 @@ class Pipeline:
             carry, y, statistics, saved = self._forward(tick, carry, passes.forward)
             ring = passes.store(carry.ring, tick.ring_write, saved)
 
-            means, d_head, dy = tick.at_head(head_gradient, self._shared, y)
+            means, d_head, dy = tick.at_head(head_gradient, self._both_shared, y)
             dy = tick.into_last_stage(dy, otherwise=carry.dy)
 
             if schedule.lag:  # with one stage, the backward pass is that of the microbatch just run
@@ -153,19 +162,36 @@ class Pipeline:
 
     def _forward(
         self, tick: Tick, carry: _Carry[Sums], stage: Callable[..., tuple[tuple[Stream, Array], Statistics, Saved]]
-    ) -> tuple[_Carry[Sums], Stream, Statistics, Saved]:
+    ) -> tuple[_Carry[Sums], Both[Stream], Statistics, Saved]:
         """Embeds a new microbatch, runs this stage's chunk, and sends its output `y` to the next stage."""
         work = tick.forward_work
+        second_x, second_y = self._second._beside(tick, carry.second) if self._second else (None, None)
         x = tick.at_entry(self._embed, self._shared, otherwise=carry.x)
         (y, _), statistics, saved = stage(
             tick.in_turn(self._chunk(work.chunk)), x, tick.microbatch(work.microbatch), work.chunk
         )
         statistics = tick.among_chunks(work, tick.unless_idle(work, statistics))
-        return carry._replace(x=tick.send(y, by=1)), y, statistics, saved
+        return carry._replace(x=tick.send(y, by=1), second=second_x), (y, second_y), statistics, saved
+
+    def _beside(self, tick: Tick, x: Stream) -> tuple[Stream, Stream]:
+        """The same for a second model. Returns what arrives from the stage before, and `y`."""
+        work, x = tick.forward_work, tick.at_entry(self._embed, self._shared, otherwise=x)
+        # Or XLA would gather the weights that both models have once, and hold them all until the other has run.
+        chunk, x = barrier((tick.in_turn(self._chunk(work.chunk)), x))
+        (y, _), _ = self._stage(chunk, x, tick.microbatch(work.microbatch), work.chunk)
+        return tick.send(y, by=1), y
+
+    def _loss(
+        self, shared: Both[Weights], y: Both[Stream], microbatch: Microbatch, factor: Array
+    ) -> tuple[Array, Means]:
+        output = self._model.read_out(shared[0], y[0], microbatch)
+        if self._second and shared[1] is not None:
+            output = output, self._second._model.read_out(shared[1], y[1], microbatch)
+        return self._model.loss(output, microbatch, factor)
 
     def _first_carry(self, ring: Saved, sums: Sums) -> _Carry[Sums]:
         x = self._stage_inputs[1]
-        return _Carry(x, x, ring, sums)
+        return _Carry(x, x, ring, sums, self._second and self._second._stage_inputs[1])
 
     def _run(
         self,

@@ -51,7 +51,7 @@ class Tick:
         x = self._order.done(_when(self._table.embeds, self._row.embeds, lambda: embed(shared, microbatch)))
         return self._on_stage(0, self._row.embeds, x, otherwise)
 
-    def at_head(self, head: Callable[..., Tree], shared: Weights, y: Stream) -> Tree:
+    def at_head(self, head: Callable[..., Tree], shared: object, y: Stream) -> Tree:
         """`head(shared, the last stage's y, microbatch)` if a microbatch leaves the last stage now, or else zeros."""
         return self._at_end(-1, self._table.heads, self._row.heads, self._row.forward, head, shared, y)
 
@@ -100,7 +100,7 @@ class Tick:
         now: Array,
         work: Work,
         phase: Callable[..., Tree],
-        shared: Weights,
+        shared: object,
         x: Stream,
     ) -> Tree:
         """Runs a phase of the shared weights on every stage, on the `x` of the first or last one."""

@@ -56,10 +56,11 @@ class Engine:
     Attributes:
       partition: of the parameters that train, and so of their gradients.
       frozen: of the others.
+      second: of those that only the task's second model has.
       step: `(state, batch) -> (state, report)`. Donates the state.
       gradients: `(state, batch) -> (gradients, measured)`: the first half of `step`.
       update: `(state, gradients, measured) -> (state, report)`: the second half.
-      evaluate: `(params, frozen, batch, first, step) -> means`, without dropout. `first` numbers the first example.
+      evaluate: `(params, frozen, second, batch, first, step) -> means`, with no dropout. `first` numbers an example.
       averaging: None unless the state holds an average of the weights.
     """
 
@@ -71,7 +72,7 @@ class Engine:
         transformation: optax.GradientTransformation | None = None,
     ) -> None:
         self.task, self.mesh, self.layout, self._settings = task, mesh, task.partition.layout, settings
-        self.partition, self.frozen = task.partition.trained, task.partition.frozen
+        self.partition, self.frozen, self.second = task.partition.trained, task.partition.frozen, task.second_partition
         self.sharded = (ExactSharded if self.layout.exact else Sharded)(task, settings.platform)
         self.resharder, self.first_scale = Resharder(self.partition, mesh), settings.first_scale
         self.optimizer: Optimizer
@@ -84,11 +85,11 @@ class Engine:
         if not self.averaging and (own_average := self.optimizer.own_average):
             self.averaging = lambda _, params, state: own_average(state, params)
 
-        specs = self.partition.specs, self.frozen.specs, self.partition.batch_spec
-        (params, frozen, batch), whole = self.shardings((specs, P()))
+        specs = self.partition.specs, self.frozen.specs, self.second.specs, self.partition.batch_spec
+        (params, frozen, second, batch), whole = self.shardings((specs, P()))
         average = params if self.averaging else {}
         self.state_shardings = state = State(
-            params, self.optimizer.shardings, whole, whole, whole, whole, whole, frozen, whole, whole, average
+            params, self.optimizer.shardings, whole, whole, whole, whole, whole, frozen, whole, whole, average, second
         )
         jit: Callable[..., Any] = partial(
             jax.jit, compiler_options=compiler_options(settings.platform, self.layout.exact)
@@ -97,8 +98,8 @@ class Engine:
         self.gradients = jit(self._gradients, in_shardings=(state, batch), out_shardings=(params, whole))
         self.update = jit(self._update, in_shardings=(state, params, whole), out_shardings=(state, whole))
         evaluate = self._on_each_device(self.sharded.evaluate, (*specs, P(), P()), P())
-        self.evaluate = jit(evaluate, in_shardings=(params, frozen, batch, whole, whole), out_shardings=whole)
-        self.begin = jax.jit(self._first_state, out_shardings=state, donate_argnums=(1, 2))
+        self.evaluate = jit(evaluate, in_shardings=(params, frozen, second, batch, whole, whole), out_shardings=whole)
+        self.begin = jax.jit(self._first_state, out_shardings=state, donate_argnums=(1, 2, 3))
 
     def shardings(self, specs: Specs) -> Shardings:
         return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
@@ -130,12 +131,16 @@ class Engine:
         size, sharding = self.layout.batch, self.shardings(self.partition.batch_spec)
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x, (size, *x.shape[1:])), batch)
 
-    def first_state(self, params: Arrays | None = None, frozen: Arrays | None = None) -> State:
+    def first_state(
+        self, params: Arrays | None = None, frozen: Arrays | None = None, second: Arrays | None = None
+    ) -> State:
         """The state before step 1, with these arrays (stored form; donated), and initial weights for the rest."""
-        return cluster.call(self.begin, np.uint32(self._settings.seed), params or {}, frozen or {})
+        return cluster.call(self.begin, np.uint32(self._settings.seed), params or {}, frozen or {}, second or {})
 
     def abstract_state(self) -> State:
-        return jax.eval_shape(self._first_state, np.uint32(0), self.partition.shapes, self.frozen.shapes)
+        return jax.eval_shape(
+            self._first_state, np.uint32(0), self.partition.shapes, self.frozen.shapes, self.second.shapes
+        )
 
     def abstract_batch(self) -> Batch:
         size = self.layout.batch
@@ -148,10 +153,12 @@ class Engine:
 
     def _gradients(self, state: State, batch: Batch) -> tuple[Arrays, Measured]:
         params, whole = self.partition.specs, P()
-        inputs = params, self.frozen.specs, whole, whole, whole, self.partition.batch_spec
+        inputs = params, self.frozen.specs, self.second.specs, whole, whole, whole, self.partition.batch_spec
         find = self._on_each_device(partial(step.gradients, self.sharded), inputs, (params, whole))
         seed = noise.fold(0, state.seed, state.step)
-        gradients, measured = find(state.params, state.frozen, state.scale, seed, state.steps_done + 1, batch)
+        gradients, measured = find(
+            state.params, state.frozen, state.second, state.scale, seed, state.steps_done + 1, batch
+        )
         return self.task.partition.select(self.partition, gradients), measured  # none for a stack's frozen rows
 
     def _update(self, state: State, gradients: Arrays, measured: Measured) -> tuple[State, Report]:
@@ -169,13 +176,18 @@ class Engine:
         specs = self.partition.specs, jax.tree.map(lambda sharding: sharding.spec, self.optimizer.shardings)
         return self._on_each_device(checksum, (specs,), P())((state.params, state.optimizer))
 
-    def _first_state(self, seed: Array, params: Arrays, frozen: Arrays) -> State:
+    def _first_state(self, seed: Array, params: Arrays, frozen: Arrays, second: Arrays) -> State:
         if len(params) < len(self.partition.stored) or len(frozen) < len(self.frozen.stored):
             initial, whole = self.task.initial_params(seed), self.task.partition
             params, frozen = whole.select(self.partition, initial) | params, whole.select(self.frozen, initial) | frozen
         params = jax.lax.with_sharding_constraint(params, self.state_shardings.params)
+        if (other := self.task.second) and not second:
+            initial = params if other is self.task else other.initial_params(seed + 1)
+            second = other.partition.select(self.second, initial)
         zero, optimizer, average = jnp.int32(0), self.optimizer.init(params), params if self.averaging else {}
-        return State(params, optimizer, self.first_scale, seed, zero, zero, zero, frozen, NO_CEILINGS, zero, average)
+        return State(
+            params, optimizer, self.first_scale, seed, zero, zero, zero, frozen, NO_CEILINGS, zero, average, second
+        )
 
     def _on_each_device(self, function: Callable[..., Any], inputs: Specs, outputs: Specs) -> Callable[..., Any]:
         return jax.shard_map(self.sharded.as_compiled(function), mesh=self.mesh, in_specs=inputs, out_specs=outputs)

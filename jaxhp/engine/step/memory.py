@@ -15,13 +15,16 @@ from jaxhp.engine.step.liveness import peak_temporaries
 def state_memory(engine: Engine) -> dict[str, int]:
     """`moments` is all the optimizer's state but its scalars, such as a count of steps."""
     state, shardings = engine.abstract_state(), engine.state_shardings
-    frozen = {"frozen": _shard_bytes(state.frozen, shardings.frozen)} if state.frozen else {}
-    average = {"average": _shard_bytes(state.average, shardings.average)} if state.average else {}
+    second = "reference" if engine.task.second is engine.task else "teacher"
+    optional = {
+        "frozen": _shard_bytes(state.frozen, shardings.frozen),
+        "average": _shard_bytes(state.average, shardings.average),
+        second: _shard_bytes(state.second, shardings.second),
+    }
     return {
         "masters": _shard_bytes(state.params, shardings.params),
         "moments": _shard_bytes(state.optimizer, shardings.optimizer),
-        **frozen,
-        **average,
+        **{kind: size for kind, size in optional.items() if size},
     }
 
 

@@ -52,6 +52,10 @@ class Sharded:
         return self.partition.trained
 
     @cached_property
+    def _second(self) -> "Sharded | None":
+        return replace(self, task=self.task.second) if self.task.second else None
+
+    @cached_property
     def accumulator(self) -> Accumulator:
         partition = self.trained
         if partition.layout.zero > 1:  # each microbatch's gradient arrives already scattered over fsdp
@@ -77,8 +81,22 @@ class Sharded:
             key: self._weight(leaf, params.get(key), frozen.get(key)) for key, leaf in self.partition.stored.items()
         }
 
+    def cast_second(self, weights: Weights, frozen: Arrays, second: Arrays) -> Weights:
+        """The second model's. A reference shares all the trained model's `weights` but those that train."""
+        if not self._second:
+            return {}
+        if self.task.second is not self.task:
+            return self._second.cast({}, second)
+        own = {
+            key: value + frozen[key].astype(value.dtype) if key in frozen else value for key, value in second.items()
+        }
+        stored = self.partition.stored
+        return weights | {
+            key: self._weight(stored[key], None, value) for key, value in self.accumulator.local(own).items()
+        }
+
     def accumulate(
-        self, weights: Weights, batch: Batch, step_seed: Array, step: Array, scale: LossScale
+        self, weights: Weights, second: Weights, batch: Batch, step_seed: Array, step: Array, scale: LossScale
     ) -> tuple[Sums, Means, Statistics]:
         """Forward and backward for each microbatch. Returns the gradient sums, and each tick's means and statistics."""
         like = {key: master for key, master in masters(weights).items() if master is not None}
@@ -91,13 +109,17 @@ class Sharded:
                 count = jnp.where(c.index("tensor") == 0, count, 0)
             return self.accumulator.add(sums, gradients, count)
 
-        pipeline = self._pipeline(weights, batch, noise.fold(step_seed, self._places()), step, training=True)
+        pipeline = self._pipeline(weights, second, batch, noise.fold(step_seed, self._places()), step, training=True)
         return pipeline.gradients(scale.factor, self.accumulator.init(like), add)
 
-    def evaluate(self, params: Arrays, frozen: Arrays, batch: Batch, first: Array, step: Array) -> Means:
+    def evaluate(
+        self, params: Arrays, frozen: Arrays, second: Arrays, batch: Batch, first: Array, step: Array
+    ) -> Means:
         """The means over the global batch, with no dropout. `first` counts the examples in the batches before it."""
-        seeds = noise.fold(0, first + self._places())
-        pipeline = self._pipeline(self.cast(params, frozen), batch, seeds, step, training=False)
+        seeds, weights = noise.fold(0, first + self._places()), self.cast(params, frozen)
+        pipeline = self._pipeline(
+            weights, self.cast_second(weights, frozen, second), batch, seeds, step, training=False
+        )
         return self.over_replicas(pipeline.evaluate())
 
     def over_replicas(self, means: Means) -> Means:
@@ -195,18 +217,27 @@ class Sharded:
         local = self.partition.layout.local
         return c.index(c.REPLICAS) * local + jnp.arange(local)
 
-    def _pipeline(self, weights: Weights, batch: Batch, seeds: Array, step: Array, training: bool) -> Pipeline:
+    def _pipeline(
+        self, weights: Weights, second: Weights, batch: Batch, seeds: Array, step: Array, training: bool
+    ) -> Pipeline:
         layout = self.partition.layout
         new_order = partial(self._order, training)
         order = new_order()
-        order.done([weight.value for weight in weights.values()])  # ZeRO 1 and 2 have gathered them
+        order.done(
+            [weight.value for weight in (*weights.values(), *second.values())]
+        )  # ZeRO 1 and 2 have gathered them
 
         microbatches = self._microbatches(
             Microbatch(order.next(batch), seeds, jnp.full_like(seeds, step, jnp.int32)), order
         )
-        shared, slots = self._split(weights)
         schedule = PipelineSchedule(layout.mesh.pipe, layout.accumulation, layout.interleave)
-        return Pipeline(Stages(self.task, shared, training), schedule, microbatches, shared, slots, new_order)
+
+        def pipeline(model: Sharded, weights: Weights, training: bool, beside: Pipeline | None = None) -> Pipeline:
+            shared, slots = model._split(weights)
+            stages = Stages(model.task, shared, training)
+            return Pipeline(stages, schedule, microbatches, shared, slots, new_order, beside)
+
+        return pipeline(self, weights, training, pipeline(self._second, second, False) if self._second else None)
 
     def _split(self, weights: Weights) -> tuple[Weights, list[Weights]]:
         """The weights outside the blocks, and each slot's as `[chunk, ...]` or, for a scan, `[chunk, repeat, ...]`."""
@@ -224,5 +255,6 @@ class Sharded:
 
     def _nests_on_cpu(self, training: bool) -> bool:
         """Whether a tick has a branch or a loop, on a runtime that needs help with the collectives inside them."""
-        stages = self.partition.layout.mesh.pipe
-        return self.on_cpu and (stages > 1 or self.partition.repeats > 1 or self.task.has_inner_loops(training))
+        passes = [(self.task, training), *([(self.task.second, False)] if self.task.second else [])]
+        loops = (task.partition.repeats > 1 or task.has_inner_loops(trains) for task, trains in passes)
+        return self.on_cpu and (self.partition.layout.mesh.pipe > 1 or any(loops))

@@ -30,6 +30,7 @@ class State(NamedTuple):
     ceilings: Array  # of the loss and the gradient norm: a step that is above either is skipped
     inherited_steps: Array  # those of `step` that are from before a fork
     average: Arrays  # of `params` over the steps, if the run keeps one
+    second: Arrays  # as `frozen`, those that only a reference or a teacher has
 
     @property
     def steps_done(self) -> Array:
@@ -72,11 +73,20 @@ class Report(NamedTuple):
 
 
 def gradients(
-    model: Sharded, params: Arrays, frozen: Arrays, scale: LossScale, seed: Array, number: Array, batch: Batch
+    model: Sharded,
+    params: Arrays,
+    frozen: Arrays,
+    second: Arrays,
+    scale: LossScale,
+    seed: Array,
+    number: Array,
+    batch: Batch,
 ) -> tuple[Arrays, Measured]:
     """The gradient of the mean loss over the global batch. `seed` is the step's own."""
     weights = model.cast(params, frozen)
-    sums, means, statistics = model.accumulate(weights, batch, seed, number, scale)
+    sums, means, statistics = model.accumulate(
+        weights, model.cast_second(weights, frozen, second), batch, seed, number, scale
+    )
     mean_gradients = model.accumulator.finish(sums, scale)  # the one psum, and then the division
 
     means, statistics = model.over_replicas(means), model.by_layer(statistics)

@@ -58,7 +58,7 @@ class AttentionShape(NamedTuple):
         heads = self.heads // (layout.mesh.tensor * layout.mesh.context)
         keys = min(max(self.windows) + STRIP, self.context)
         return (
-            layout.micro * heads * STRIP * keys * (4 + 2 * size)
+            layout.micro_rows * heads * STRIP * keys * (4 + 2 * size)
         )  # a strip's scores, probabilities and their gradient
 
 
@@ -70,7 +70,7 @@ def cudnn_call(shape: AttentionShape, layout: Layout) -> workspace.Call:
     keys, packed = shape.key_heads(layout.mesh), shape.separate_documents
     held, group = keys // (layout.mesh.tensor * layout.mesh.context), max(shape.heads // keys, 1)
     deterministic = is_deterministic(layout.exact)
-    return workspace.Call(layout.micro, shape.context, held, group, shape.head_width, packed, deterministic).part()
+    return workspace.Call(layout.micro_rows, shape.context, held, group, shape.head_width, packed, deterministic).part()
 
 
 def workspace_of(kernels: Kernels, layout: Layout) -> int:

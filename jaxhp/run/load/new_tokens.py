@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxhp.core.batches import real_tokens
+from jaxhp.core import batches
 from jaxhp.data.sampling.source import Source
 from jaxhp.data.tokenizers.tokenizer import Tokenizer
 from jaxhp.run.load.adapter import Rows
@@ -67,9 +67,16 @@ def _used(tokens: set[int], data: Source) -> set[int]:
     """Those that `data` holds, in as many windows as are searched."""
     if not tokens:
         return set()
-    length, found = data.batch(np.array([0])).ids.shape[1], set()
+    length, found = len(_ids_in(data, np.array([0]), padded=True)), set()
     numbers = np.linspace(0, len(data) - 1, min(len(data), max(SEARCHED // length, 1))).astype(int)
     for part in np.array_split(numbers, -(-len(numbers) // 64)):
-        ids, loss_weights, _ = data.batch(part)
-        found.update(np.unique(ids[real_tokens(loss_weights, np)]).tolist())
+        found.update(np.unique(_ids_in(data, part)).tolist())
     return tokens & found
+
+
+def _ids_in(data: Source, numbers: np.ndarray, padded: bool = False) -> np.ndarray:
+    if isinstance(batch := data.batch(numbers), list):
+        return np.concatenate([prompt.ids for prompt in batch])
+    fields = batch.examples if isinstance(batch, batches.Rows) else batch._asdict()
+    ids, loss_weights = (fields[name].reshape(-1, fields[name].shape[-1]) for name in ("ids", "loss_weights"))
+    return ids.ravel() if padded else ids[batches.real_tokens(loss_weights, np)]

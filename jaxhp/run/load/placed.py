@@ -16,7 +16,7 @@ from jaxhp.base.config.flat import Flat, build
 from jaxhp.base.config.layout import MeshShape, parse_mesh
 from jaxhp.base.runtime.devices import device_memory, find_devices, make_mesh
 from jaxhp.core.weights import Arrays
-from jaxhp.engine.generate.generator import Generator, capacity_for
+from jaxhp.engine.generate.generator import Generator, capacity_for, rows_that_fit
 from jaxhp.engine.generate.queue import Queue
 from jaxhp.engine.generate.sampling import Rules
 from jaxhp.engine.layout.reshard import Read, read_stored
@@ -29,9 +29,6 @@ from jaxhp.run.setup.own import BUILT_IN, OwnParts
 
 EVALUATION_TOKENS = 1024  # in a microbatch
 WEIGHTS_SHARE = 0.8  # of a device's memory, the most that generation fills with weights
-CACHE_SHARE = 0.4  # of what the weights leave. The rows whose prompts are being read have a second copy
-HOST_CACHE_BYTES = 2**32
-ROWS = 64  # on each replica, unless they are given, or would take more than that
 ROW_STEP = 8  # more rows than this are a multiple of it, so that a new number of prompts seldom compiles
 _UNROLL = 4096  # with one layer in each stored array, none is copied out of a stack
 
@@ -95,7 +92,8 @@ class Placed:
             capacity = max(capacity, self._source.settings["model.context"])
         needed = math.ceil(len(prompts) / generator.replicas)
         needed = ROW_STEP * math.ceil(needed / ROW_STEP) if needed > ROW_STEP else 1 << (needed - 1).bit_length()
-        most = math.ceil(batch / generator.replicas) if batch else rows_that_fit(generator, capacity, self._memory)
+        free = self._memory and self._memory - generator.weight_bytes
+        most = math.ceil(batch / generator.replicas) if batch else rows_that_fit(generator, capacity, free)
         rows = max(min(needed, most), 1)
         advance: Any = partial(generator.advance, {}, self._params, np.int32(step))
         return Queue(generator, advance, rows, capacity, prompts, count, rules)
@@ -106,12 +104,6 @@ class Placed:
         model = BuiltModel(recipe, self._own)
         task = model.task(model.kernels(lambda _: Kernel("blockwise")))  # no kernel is used, so none is tried
         self._generator = Generator(task, self._mesh, recipe.platform)
-
-
-def rows_that_fit(generator: Generator, capacity: int, memory: float | None) -> int:
-    """The default on each replica, whose devices each have that `memory`, or None on CPU."""
-    room = max(CACHE_SHARE * (memory - generator.weight_bytes), 0) if memory else HOST_CACHE_BYTES
-    return min(int(room) // max(generator.row_bytes(capacity), 1), ROWS)
 
 
 def _usual_dtype(source: ModelSource, device: jax.Device) -> str:

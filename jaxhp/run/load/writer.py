@@ -109,7 +109,7 @@ class Writer:
         queue.skip(first)
         begun: dict[int, Reply] = {}
         given, ended, tokens = first, first, 0
-        for sample, new, is_last in queue.turns(TURN):
+        for sample, new, is_last, _ in queue.turns(TURN):
             if sample not in begun:
                 begun[sample] = Reply(self._tokenizer, prompts[sample].shown, stops[prompts[sample].is_chat])
             begun[sample].add(new, is_last)

@@ -1,7 +1,7 @@
 """The loss and metrics on held-out data."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from jaxhp.core.metrics import Max, Mean, Means
 from jaxhp.core.weights import Arrays
 from jaxhp.data.sampling.read_ahead import read_ahead
 from jaxhp.data.sampling.source import Source
+from jaxhp.engine.step.step import State
 from jaxhp.run.setup.program import Program
 
 
@@ -23,6 +24,11 @@ class Snapshot(NamedTuple):
     params: Arrays
     frozen: Arrays
     step: int = 0
+    second: Arrays = {}  # noqa: RUF012
+
+    @classmethod
+    def of(cls, state: State, step: int) -> "Snapshot":
+        return cls(state.params, state.frozen, step, state.second)
 
 
 Sums = dict[str, Any]  # each a `Metric` of Python's numbers
@@ -33,27 +39,30 @@ def evaluate(program: Program, weights: Snapshot, source: Source, batches: int =
 
     A mean of nothing is NaN.
     """
-    sums = _sums(program, weights, source, batches)
+    return means_of(sums_over(program, weights, source, batches))
+
+
+def means_of(sums: Sums) -> tuple[dict[str, float], int]:
     return _values(sums), round(sums["loss"].count)
 
 
 def evaluate_parts(
-    program: Program, weights: Snapshot, parts: Mapping[str, Source], batches: int = 0
+    sums_of: Callable[[Source, int], Sums], parts: Mapping[str, Source], batches: int, size: int
 ) -> tuple[dict[str, float], int]:
-    """As `evaluate` of them all, and with each one's "loss/NAME". They share the `batches` equally.
+    """As `evaluate` of them all, and with each one's "loss/NAME". They share the `batches` of that `size` equally.
 
     Each counts by its whole size in the pooled means, which so lie between those of the parts.
     """
     share, losses = math.ceil(batches / len(parts)), {}
     pooled: Sums = {}
     for name, source in parts.items():
-        sums = _sums(program, weights, source, share)
+        sums = sums_of(source, share)
         losses[f"loss/{name}"] = _values(sums)["loss"]
-        _add(pooled, sums, len(source) / _count(source, share, program.layout.batch))
+        add_to(pooled, sums, len(source) / _count(source, share, size))
     return _values(pooled) | losses, round(pooled["loss"].count)
 
 
-def _add(sums: Sums, more: Sums, weight: float = 1.0) -> None:
+def add_to(sums: Sums, more: Sums, weight: float = 1.0) -> None:
     for name, metric in more.items():
         value, count = map(float, metric)
         if isinstance(metric, Max):
@@ -71,14 +80,14 @@ def _values(sums: Sums) -> dict[str, float]:
     return {name: value(metric) if metric.count else math.nan for name, metric in sums.items()}
 
 
-def _sums(program: Program, weights: Snapshot, source: Source, batches: int) -> Sums:
-    size = program.recipe.layout.batch
+def held_out_numbers(source: Source, batches: int, size: int) -> Iterator[tuple[int, np.ndarray]]:
+    """How many examples come before each batch, and the numbers of its own. The last is padded with -1."""
     count = _count(source, batches, size)
+    for first in range(0, count, size):
+        yield first, np.array([n * len(source) // count if n < count else -1 for n in range(first, first + size)])
 
-    def choose(first: int) -> np.ndarray:
-        """This process's examples in the batch that starts at `first`. The last batch is padded with -1."""
-        return np.array([n * len(source) // count if n < count else -1 for n in (first + program.own_rows).tolist()])
 
+def sums_over(program: Program, weights: Snapshot, source: Source, batches: int) -> Sums:
     def read_or_pad(chosen: np.ndarray) -> Batch:
         """A process that cannot read must still take part in every collective. All then raise together."""
         try:
@@ -90,10 +99,11 @@ def _sums(program: Program, weights: Snapshot, source: Source, batches: int) -> 
     failures: list[Exception] = []
     sums: Sums = {}
     read = read_or_pad if cluster.size() > 1 else source.batch
-    firsts = range(0, count, size)
-    with read_ahead(read, map(choose, firsts)) as upcoming:
-        for first, batch in zip(firsts, upcoming, strict=True):
-            _add(sums, measure(program, weights, batch, first))
+    size = program.layout.batch
+    chosen = (numbers[program.own_rows] for _, numbers in held_out_numbers(source, batches, size))
+    with read_ahead(read, chosen) as upcoming:
+        for number, batch in enumerate(upcoming):
+            add_to(sums, measure(program, weights, batch, number * size))
             cluster.progressed()
     if reports := [report for report in cluster.exchange(str(failures[0]) if failures else None) if report]:
         raise failures[0] if failures else RunError(reports[0])
@@ -103,7 +113,7 @@ def _sums(program: Program, weights: Snapshot, source: Source, batches: int) -> 
 def measure(program: Program, weights: Snapshot, batch: Batch, first: int = 0) -> Means:
     """Of one batch, from this process's rows of it."""
     inputs = program.place_batch(batch), np.int32(first), np.int32(weights.step)
-    return jax.device_get(cluster.call(program.evaluate, weights.params, weights.frozen, *inputs))
+    return jax.device_get(cluster.call(program.evaluate, weights.params, weights.frozen, weights.second, *inputs))
 
 
 def evaluated_on(source: Source | None, batches: int, size: int) -> str:

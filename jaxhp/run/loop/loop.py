@@ -16,9 +16,10 @@ from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import progress, say, warn
 from jaxhp.core.batches import Batch
 from jaxhp.core.weights import Arrays
-from jaxhp.data.sampling.read_ahead import read_ahead
 from jaxhp.engine.step.step import Report, State
-from jaxhp.run.loop.evaluate import Snapshot, evaluate, evaluate_parts, measure
+from jaxhp.run.feeds.feed import Fed
+from jaxhp.run.feeds.rollouts import feed_for
+from jaxhp.run.loop.evaluate import Snapshot, evaluate_parts, means_of, measure
 from jaxhp.run.loop.hooks import Hook
 from jaxhp.run.loop.metrics import Pace, metrics_line, number, signals, skip_cause
 from jaxhp.run.loop.profile import Profile
@@ -31,6 +32,7 @@ from jaxhp.run.setup.agreement import StopVote
 from jaxhp.run.setup.job import Job
 from jaxhp.run.setup.program import Program
 from jaxhp.run.setup.start import Start
+from jaxhp.run.store import metrics_file
 from jaxhp.run.store.failure import way_back
 from jaxhp.run.store.manifest import Failure, Rollback
 from jaxhp.run.store.metrics_file import Line
@@ -65,7 +67,7 @@ class Loop:
         received: list[int],
         failure: Failure | None,
     ) -> None:
-        self.job, self.program, self.saver = job, program, saver
+        self.job, self.program, self.saver, self.feed = job, program, saver, feed_for(job, program)
         self.config, self.recorders, self.hooks = job.recipe.config, list(recorders), hooks
         self.signals, self.vote = received, StopVote(job.mesh)
         self.state, self.step, self.samples = start.state, start.step, start.samples
@@ -74,11 +76,11 @@ class Loop:
         # The first sample of the first step, and of each later one at which a rollback has moved the data on.
         self.jumps = {start.step + 1: start.samples} | {s: n for s, n in self.watch.jumps.items() if s > start.step}
         self.verdict = Verdict(job.recipe, start, self.watch, failure, str(saver.directory.path))
-        self.pending: deque[tuple[int, Future[tuple[Report, float]]]] = deque()
+        self.pending: deque[tuple[int, Fed, Future[tuple[Report, float]]]] = deque()
         self.timer = ThreadPoolExecutor(1, "jaxhp-timer")  # notes when each step ends, whatever this thread is doing
         self.stopping = False  # on every process alike
         self.failure: Exception | None = None  # the first, which may be this process's alone
-        self.pace = Pace(job.recipe, job.mesh.devices.flat[0].device_kind, len(job.corpus.train), start.padding)
+        self.pace = Pace(job.recipe, job.mesh.devices.flat[0].device_kind, job.corpus.epoch, start.padding)
         self.show: Callable[[int, str], None] = lambda done, details: None
         self.clock = time.perf_counter()  # when the devices were free to begin the oldest pending step
 
@@ -96,18 +98,22 @@ class Loop:
 
     def _train(self) -> None:
         steps = range(self.step, self.job.last_step)
-        samples = (self._samples(step + 1).start + self.program.own_rows for step in steps)
+        firsts = (self._samples(step + 1).start for step in steps)
         profile = Profile(self.saver.directory.profile if self.config.profile else None, self.step, steps.stop)
-        with read_ahead(self.job.read_samples, samples) as batches, closing(profile):
+        with self.feed.read(firsts) as batches, closing(profile):
             train_step = cluster.compiled(self.program.step, self.state, self.program.abstract_batch())
-            upcoming: Batch | None = next(batches)
+            upcoming = next(batches)
             self.clock = self.saver.saved_at = time.perf_counter()
             while upcoming is not None and not self.stopping and not (cluster.size() == 1 and self._wants_to_stop()):
-                batch, upcoming = upcoming, None
+                read, upcoming, fed = upcoming, None, None
                 with self._failing_later():  # a step early, so that the others can be told not to begin it
                     upcoming = next(batches, None)
                 profile.before_step(self.step, partial(self._record_until, 0))
-                self._advance(train_step, batch)
+                with self._failing_later((InputError, RunError)):
+                    fed = self.feed.fed(read, Snapshot.of(self.state, self.step))
+                if not fed:
+                    break
+                self._advance(train_step, fed)
             self._record_until(0)
 
     def _samples(self, step: int) -> range:
@@ -115,14 +121,14 @@ class Loop:
         first = self.jumps[since] + (step - since) * size
         return range(first, first + size)
 
-    def _advance(self, train_step: Callable[[State, Batch], tuple[State, Report]], batch: Batch) -> None:
+    def _advance(self, train_step: Callable[[State, Batch], tuple[State, Report]], fed: Fed) -> None:
         # The vote is queued before the step, so its result is in as soon as the step before has ended.
         votes = self.vote.cast(self._wants_to_stop(), self.saver.is_overdue())
         if self.config.spikes.action == "skip":
             self.state = self.program.with_ceilings(self.state, **self.watch.ceilings(self.step + 1))
-        self.state, report = train_step(self.state, self.program.place_batch(batch))
+        self.state, report = train_step(self.state, self.program.place_batch(fed.batch))
         self.step, self.samples = self.step + 1, self._samples(self.step + 1).stop
-        self.pending.append((self.step, self.timer.submit(_arrival, report)))
+        self.pending.append((self.step, fed, self.timer.submit(_arrival, report)))
         self.saver.check()
 
         every = self.config.eval.every
@@ -159,11 +165,11 @@ class Loop:
             self._record()
 
     def _record(self, with_validation: bool = False) -> None:
-        step, arrival = self.pending.popleft()
+        step, fed, arrival = self.pending.popleft()
         report, ended = arrival.result()
         cluster.progressed()
         seconds, self.clock = ended - self.clock, ended
-        line = metrics_line(report, list(self.program.partition.declared), step, self.pace, seconds)
+        line = metrics_line(report, list(self.program.partition.declared), step, self.pace, seconds) | fed.metrics
         began, leap = self.watch.record["began"], self.watch.observe(values := signals(report))
         self.verdict.observe(step, self._samples(step).start, values.get("loss"), bool(report.skipped), bool(leap))
         if began and not self.watch.record["began"]:
@@ -174,6 +180,7 @@ class Loop:
                 with self._failing_later((InputError, RunError)):  # all processes meet these together
                     line |= self._validate()
         finally:
+            self._write_completions(fed.completions)
             self._write(line)
 
         if leap and not self.rollback:
@@ -189,7 +196,9 @@ class Loop:
         if step == self.config.steps and not self.rollback:
             val_loss = (math.inf if line["val_loss"] is None else line["val_loss"]) if "val_loss" in line else None
             self._give_up(self.verdict.at_the_end(step, val_loss, self._loss_from))
-        self.show(step, f"loss {report.measured.loss:.4f}  {self.pace.after(seconds, self.config.steps - step)}")
+        reward = line.get("reward") if fed.completions else None  # the loss of GRPO tells nothing
+        level = f"loss {report.measured.loss:.4f}" if reward is None else f"reward {reward:.4f}"
+        self.show(step, f"{level}  {self.pace.after(seconds, self.config.steps - step)}")
 
     def _answer(self, step: int, leap: Leap) -> None:
         """Does what `spikes.action` says. The devices have already skipped the step, if that is it."""
@@ -217,6 +226,13 @@ class Loop:
                 record(copy.deepcopy(line))
                 self.recorders.append(record)
 
+    def _write_completions(self, lines: Sequence[Line]) -> None:
+        directory, draws = self.saver.directory, self.job.recipe.draws
+        if draws and cluster.leads():
+            with self._failing_later(), directory.writing(directory.completions):
+                for line in lines[: self.config.grpo.shown * draws.completions]:
+                    metrics_file.append(directory.completions, line)
+
     def _validate(self) -> Line:
         corpus, state = self.job.corpus, self.state
         means, targets = self._evaluate(state.params)
@@ -235,17 +251,17 @@ class Loop:
         return {f"val_{name}": number(value) for name, value in means.items()}
 
     def _evaluate(self, params: Arrays) -> tuple[dict[str, float], int]:
-        corpus, weights = self.job.corpus, Snapshot(params, self.state.frozen, self.step)
+        corpus, batches = self.job.corpus, self.config.eval.batches
+        sums_of = partial(self.feed.held_out, Snapshot.of(self.state, self.step)._replace(params=params))
         assert corpus.validation
         if corpus.validation_parts:
-            return evaluate_parts(self.program, weights, corpus.validation_parts, self.config.eval.batches)
-        return evaluate(self.program, weights, corpus.validation, self.config.eval.batches)
+            return evaluate_parts(sums_of, corpus.validation_parts, batches, self.program.layout.batch)
+        return means_of(sums_of(corpus.validation, batches))
 
     def _loss_from(self, first_sample: int) -> float:
         """Of the training batch that starts there, under the present weights."""
-        batch = self.job.read_samples(first_sample + self.program.own_rows)
-        weights = Snapshot(self.state.params, self.state.frozen, self.step)
-        return float(measure(self.program, weights, batch)["loss"].value)
+        weights = Snapshot.of(self.state, self.step)
+        return float(measure(self.program, weights, self.feed.at(first_sample, weights).batch)["loss"].value)
 
     def _call_hooks(self) -> None:
         if due := [hook for hook in self.hooks if self.step % hook.every == 0]:

@@ -29,9 +29,9 @@ class Pace:
         self.unit, self.per_step, self.padding = "examples", recipe.layout.batch, padding
         self._epochs_a_step, self._peak_pace = Fraction(recipe.layout.batch, windows), 0.0
         if recipe.model.text:
-            self.unit, self.per_step = "tokens", recipe.layout.batch * recipe.context
+            self.unit, self.per_step = "tokens", recipe.layout.batch * recipe.layout.rows * recipe.context
             peak = peak_flops(device_kind, recipe.compute)
-            if peak and (costs := recipe.costs):
+            if peak and recipe.is_plain and (costs := recipe.costs):
                 self._peak_pace = peak * recipe.layout.mesh.devices / costs.token_flops(bool(recipe.config.lora.rank))
         self._last = self.per_step  # what the last step counted
         self._recent: deque[tuple[int, float]] = deque(maxlen=20)

@@ -8,6 +8,7 @@ from typing import Any
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.devices import device_name
 from jaxhp.engine.step.step import State
+from jaxhp.run.feeds.rewards import names_of
 from jaxhp.run.loop.evaluate import evaluated_on
 from jaxhp.run.loop.verdict import Verdict
 from jaxhp.run.setup.job import Job
@@ -23,7 +24,8 @@ class Saver:
     def __init__(self, job: Job, directory: RunDirectory, checkpointer: Checkpointer, start: Start) -> None:
         self.directory = directory
         self.saved_step = start.step  # of the newest whole checkpoint
-        self._begun_step, self._frozen = start.step, start.frozen
+        self._begun_step, self._frozen, self._reference = start.step, start.frozen, start.reference
+        self._teacher = job.teacher.fingerprint() if job.teacher else None
         self._changed_after = start.changed_after
         self.saved_at = time.perf_counter()
         self._job, self._checkpointer, self._rules = job, checkpointer, job.recipe.config.checkpoint
@@ -100,6 +102,9 @@ class Saver:
             "val_loss": self.val_losses.get(step),
             "tokenizer": job.tokenizer.identity if job.tokenizer else None,
             "frozen": self._frozen,
+            "reference": self._reference,
+            "teacher": self._teacher,
+            "rewards": names_of(job.own.rewards),
             "provenance": job.provenance,
             "spikes": verdict.watch.record | {"rise": verdict.rise.record},
             "failure": verdict.failure,

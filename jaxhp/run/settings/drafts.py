@@ -1,12 +1,13 @@
 """Trying settings out, while some of them have yet to be chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxhp.base.config.layout import MeshShape
 from jaxhp.data.find.sources import open_corpus
 from jaxhp.data.sampling.corpus import Corpus
 from jaxhp.data.tokenizers.tokenizer import Tokenizer
 from jaxhp.run.settings.merge import MergedSettings
+from jaxhp.run.settings.objective import form_for
 from jaxhp.run.settings.recipe import Recipe, resolve
 from jaxhp.run.setup.own import OwnParts
 
@@ -31,4 +32,7 @@ class Drafts:
             return self.own.corpus(recipe)
         text = recipe.model.text
         assert text
-        return open_corpus(recipe.config.data, self.tokenizer, text.context, text.vocab, self.trained_on)
+        config, draws = recipe.config, recipe.draws
+        room = text.context + 1 - draws.tokens if draws else text.context
+        corpus = open_corpus(config.data, self.tokenizer, room, text.vocab, self.trained_on, form_for(config))
+        return replace(corpus, repeats=draws.completions if draws else 1)

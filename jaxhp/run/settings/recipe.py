@@ -1,7 +1,7 @@
 """From settings with blanks to a recipe without: defaults that depend on others, and checks across settings."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxhp.base.config.effect import idle, replaced_by
 from jaxhp.base.config.flat import BINDINGS, FIELDS, RULES, Flat, build, given, values
@@ -15,6 +15,7 @@ from jaxhp.core.outline import Costs, Outline, Text, vocabulary
 from jaxhp.models.outline import GPTOutline
 from jaxhp.models.resolve import resolve_architecture
 from jaxhp.run.settings.exact import require_few_terms, with_microbatch
+from jaxhp.run.settings.objective import Draws, checked_objective, draws_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,23 @@ class Recipe:
 
     # The names in each tree of the checkpoint that the run goes on from, which keeps its adapters and its matrices.
     saved: Mapping[str, Collection[str]] = field(default_factory=dict, compare=False)
+    teacher: tuple[Config, Outline] | None = None  # its settings and its model
+
+    @property
+    def draws(self) -> Draws | None:
+        return draws_of(self.config)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether a step is next-token prediction, and so does what the formulas for time and FLOPs count."""
+        return self.config.objective in (None, "next_token") and "token loss" not in self.own
+
+    @property
+    def of_teacher(self) -> "Recipe | None":
+        """It has this run's layout and dtype."""
+        if not self.teacher:
+            return None
+        return replace(self, config=self.teacher[0], model=self.teacher[1], own=frozenset(), saved={}, teacher=None)
 
     @property
     def context(self) -> int:
@@ -39,7 +57,7 @@ class Recipe:
     @property
     def costs(self) -> Costs | None:
         """The model's formulas, unless code of the user's runs in its forward and backward passes."""
-        return self.model.costs if self.own <= {"data", "optimizer"} else None
+        return self.model.costs if self.own <= {"data", "optimizer", "token loss"} else None
 
     def in_force(self) -> Flat:
         """The settings to store: complete, and valid as the settings file of another run."""
@@ -47,6 +65,7 @@ class Recipe:
         flat = values(self.config) | self.model.settings()
         flat |= {
             "mesh": str(layout.mesh),
+            "objective": self.config.objective or "next_token",
             "batch.size": layout.batch,
             "batch.local": layout.local,
             "batch.micro": layout.micro,
@@ -95,11 +114,13 @@ def resolve(
         )
     model = outline_of(config, tokenizer_vocab, own)
     model.require_fit(mesh, config.parallel)
-    context = model.text.context if model.text else 1
-    batch = with_microbatch(config.batch, mesh, context) if config.exact else config.batch
-    layout = resolve_layout(mesh, batch, config.parallel, context, platform, config.exact)
+    rows = 2 if config.objective == "dpo" else 1
+    tokens = rows * model.text.context if model.text else 1
+    batch = with_microbatch(config.batch, mesh, tokens) if config.exact else config.batch
+    layout = replace(resolve_layout(mesh, batch, config.parallel, tokens, platform, config.exact), rows=rows)
     if config.exact:
         require_few_terms(layout)
+    config = checked_objective(config, layout.batch, own)
     return Recipe(config, model, layout, resolve_schedule(config.optimizer, config.steps), compute, mode, platform, own)
 
 

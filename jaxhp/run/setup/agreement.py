@@ -50,6 +50,7 @@ def require_same_start(merged: MergedSettings) -> None:
             "whether out is given": directory is not None,
             "the checkpoints in out": directory.steps() if directory else [],
             "the model to start from": source and [bool(merged.config.fork), source.fingerprint()],
+            "the teacher": merged.teacher and merged.teacher.fingerprint(),
         }
         _require_same(facts)
 
@@ -68,7 +69,8 @@ def _sampled(source: Source | None) -> list[int] | None:
     if not source:
         return None
     batch = source.batch(np.linspace(0, len(source) - 1, 256).astype(int))
-    return [len(source), *(zlib.crc32(leaf.tobytes()) for leaf in jax.tree.leaves(batch))]
+    arrays = [np.concatenate([one.ids for one in batch])] if isinstance(batch, list) else jax.tree.leaves(batch)
+    return [len(source), *(zlib.crc32(array.tobytes()) for array in arrays)]
 
 
 def shared_directory(directory: RunDirectory | None) -> RunDirectory:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxhp.base.config.layout import Layout, accumulations
 from jaxhp.core.outline import DeviceSizes, Placed
 from jaxhp.engine.layout.partition import Partition
-from jaxhp.engine.layout.sizes import device_sizes, sum_bytes
+from jaxhp.engine.layout.sizes import device_sizes, second_bytes, sum_bytes
 from jaxhp.engine.step.memory import state_memory, traced_memory
 from jaxhp.engine.step.traced import trace_step
 from jaxhp.layers.attention.kernels import AttentionShape, Kernels, workspace_of
@@ -51,19 +51,22 @@ def fit_microbatch(
         name.endswith(".kernel") and rule.reason.startswith("keep-fp32") for name, rule in model.policy.items()
     )
 
+    has_second = model.teacher or model.has_reference
+    second = sum(second_bytes(model.task(kernels).second_partition)) if has_second else 0
+
     @cache
     def needs(option: Layout) -> int:
         tried = replace(recipe, layout=option)
         if recipe.costs:
             tried = replace(tried, compute="float32") if is_wide else tried
-            return recipe.costs.memory(placed_model(tried, model, kernels))["total"]
+            return recipe.costs.memory(placed_model(tried, model, kernels))["total"] + second
         program = abstract_program(tried, own)
         kinds = state_memory(program) | traced_memory(program, trace_step(program), recipe.compute)
         return sum(kinds.values()) + workspace_of(kernels, option)
 
     if (batch.micro or batch.accumulation) and ("batch.micro" not in inherited or needs(layout) <= capacity):
         return recipe
-    counts = accumulations(layout.local, recipe.context, layout.mesh, layout.interleave, MOST_TOKENS)
+    counts = accumulations(layout.local, layout.rows * recipe.context, layout.mesh, layout.interleave, MOST_TOKENS)
     options = [replace(layout, micro=layout.local // count, accumulation=count) for count in counts]
 
     def fits(option: Layout) -> bool:

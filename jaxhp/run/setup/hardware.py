@@ -17,6 +17,7 @@ from jaxhp.base.terminal import byte_size, warn
 from jaxhp.core.outline import Placed
 from jaxhp.run.settings.merge import MergedSettings
 from jaxhp.run.settings.recipe import Recipe, resolve
+from jaxhp.run.settings.teacher import with_teacher
 from jaxhp.run.setup.own import BUILT_IN, OwnParts
 
 # Of the estimated bytes, the share that counts as certain. The estimate is within 15% of the GPU compiler, and rougher
@@ -38,7 +39,10 @@ def recipe_for(
 
     def resolved(merged: MergedSettings) -> Recipe:
         recipe = resolve(merged.config, mesh, device.platform, vocab, merged.inherited, merged.own)
-        return replace(recipe, saved=saved or {})
+        recipe = replace(recipe, saved=saved or {})
+        if own.token_loss and (example := own.example(recipe)):
+            recipe = replace(recipe, layout=replace(recipe.layout, rows=example.examples["ids"][..., 0].size))
+        return with_teacher(recipe, merged.teacher) if merged.teacher else recipe
 
     recipe = resolved(merged)
     capacity = device.usable_memory if isinstance(device, Chip) else device_memory(device)

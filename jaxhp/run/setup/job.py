@@ -1,6 +1,6 @@
 """From settings to a checked job. Refusals of bad input come from here, before anything compiles."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import jax
@@ -16,18 +16,22 @@ from jaxhp.base.runtime.devices import find_devices, make_mesh
 from jaxhp.base.terminal import say, warn
 from jaxhp.core.batches import Batch
 from jaxhp.data.chat import ChatTemplate
-from jaxhp.data.find.defaults import data_defaults
+from jaxhp.data.find.defaults import data_defaults, form_of
 from jaxhp.data.find.sources import choose_tokenizer
+from jaxhp.data.formats.reading import Form
 from jaxhp.data.sampling.corpus import Corpus
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_saved
+from jaxhp.run.feeds.rewards import load_rewards
 from jaxhp.run.load.model_source import ModelSource
 from jaxhp.run.load.provenance import Provenance, stop_tokens, stopping_at
 from jaxhp.run.settings.drafts import Drafts
 from jaxhp.run.settings.exact import refuse_other_bits
 from jaxhp.run.settings.merge import MergedSettings, merge_settings
+from jaxhp.run.settings.objective import form_for, objective_defaults
 from jaxhp.run.settings.origin import LONGEST_CONTEXT
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.settings.sizing import sized
+from jaxhp.run.settings.teacher import require_same_tokens
 from jaxhp.run.setup.agreement import require_same_start
 from jaxhp.run.setup.hardware import check_hardware, recipe_for
 from jaxhp.run.setup.own import OwnParts
@@ -49,6 +53,7 @@ class Job:
     own: OwnParts
     provenance: Provenance
     inherited: Flat  # the settings that the user did not give
+    teacher: ModelSource | None = None
     signature: str | None = None  # of an exact run, once it has trained its test steps
     code: dict[str, str] = field(default_factory=dict)  # as in the manifest, once `own` has been traced
 
@@ -66,7 +71,7 @@ class Job:
 def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None) -> Job:
     """Writes nothing in `out`. A replay gives the settings that the run had then as `stored`."""
     own = own or OwnParts()
-    merged = merge_settings(given, own.names, stored)
+    merged = merge_settings(own.implied(given), own.names, stored)
     config = merged.config
     if config.init and not config.data.train and own.data is None:
         raise InputError("init is given, so the run needs data of its own: set --data.train.")
@@ -76,8 +81,15 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
     mesh_shape = mesh_shape.filled(len(devices))
     tokenizer = find_tokenizer(merged)
     merged = _with_room_for(tokenizer, merged)
+    merged = with_objective(merged, form_of(config.data) if own.data is None and not merged.has_begun else "windows")
     if own.data is None:
         merged = _with_data_defaults(merged, tokenizer)
+    if merged.config.objective == "grpo":  # from the user's own word alone: a run directory must never import code
+        own = replace(own, rewards=load_rewards(own.rewards, given.get("grpo.rewards", []), merged.config.grpo.weights))
+    elif own.rewards:
+        raise InputError(f"rewards is given, but the objective is {merged.config.objective}. Leave one out.")
+    if merged.teacher:
+        require_same_tokens(merged.teacher, tokenizer)
     resumed = merged.directory.newest_manifest() if merged.directory else None
     own_device, vocab = jax.local_devices(backend=devices[0].platform)[0], tokenizer.vocab if tokenizer else None
     drafts = Drafts(mesh_shape, own_device.platform, tokenizer, own, resumed.data if resumed else None)
@@ -106,6 +118,17 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
         own=own,
         provenance=provenance,
         inherited=merged.inherited,
+        teacher=merged.teacher,
+    )
+
+
+def with_objective(merged: MergedSettings, found: Form) -> MergedSettings:
+    """A run that has begun keeps what it had. `found` is what its data holds."""
+    if merged.has_begun or merged.own & {"model", "loss"}:
+        return merged
+    chosen = objective_defaults(merged.config, merged.inherited, found)
+    return merged.with_defaults(
+        {key: value for key, value in chosen.items() if key == "objective" or merged.is_free(key)}
     )
 
 
@@ -120,10 +143,10 @@ def _with_room_for(tokenizer: Tokenizer | None, merged: MergedSettings) -> Merge
 
 def _with_data_defaults(merged: MergedSettings, tokenizer: Tokenizer | None) -> MergedSettings:
     """A run that has begun keeps what it had."""
-    if merged.directory and merged.directory.steps():
+    if merged.has_begun:
         return merged
     expects_start = bool(merged.config.init and merged.source and merged.source.expects_start)
-    return merged.with_defaults(data_defaults(merged.config.data, tokenizer, expects_start))
+    return merged.with_defaults(data_defaults(merged.config.data, tokenizer, expects_start, form_for(merged.config)))
 
 
 def _provenance(merged: MergedSettings, corpus: Corpus, tokenizer: Tokenizer | None) -> Provenance:

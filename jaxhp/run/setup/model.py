@@ -22,19 +22,18 @@ from jaxhp.core.precision.casting import decorate
 from jaxhp.core.precision.policy import FLOAT32, Rule, dtype_policy, layer_rule
 from jaxhp.core.protocols import Call, Model, Objective, forward
 from jaxhp.core.weights import Arrays
-from jaxhp.data.sampling.examples import Examples
 from jaxhp.engine.cut import Cut, ModelCut, weight_names
-from jaxhp.engine.per_example.adapter import ExampleCut, SumOverExamples
+from jaxhp.engine.per_example.adapter import ExampleCut
 from jaxhp.engine.per_example.loss import Stepped, means_of
 from jaxhp.engine.task import Task
 from jaxhp.layers import AttentionShape, Logits
 from jaxhp.layers.attention.heads_layer import HeadsLayer
 from jaxhp.layers.attention.kernels import Kernel, Kernels
 from jaxhp.layers.lora import add_adapters
-from jaxhp.objectives.next_token import NextToken, window
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.setup.marks import marked
-from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.objective import objective_for, token_loss
+from jaxhp.run.setup.own import BUILT_IN, OwnParts
 
 Choose = Callable[[AttentionShape], Kernel]
 
@@ -55,6 +54,7 @@ class BuiltModel:
     Attributes:
       module: with its adapters, and without the dtype policy.
       policy, declared: each parameter's dtype rule, and its shape, axes and marks, by name.
+      teacher: if the run distils.
     """
 
     def __init__(self, recipe: Recipe, own: OwnParts) -> None:
@@ -80,6 +80,8 @@ class BuiltModel:
         self.policy = {name: found[name] if name in follows else _OUTSIDE_THE_LAYERS for name in declared}
         as_weights = () if own.loss else weight_names(module, wrapped=False)
         self.declared = marked(declared, module, self.policy, config, recipe.saved, as_weights)
+        self.teacher = BuiltModel(of_teacher, BUILT_IN) if (of_teacher := recipe.of_teacher) else None
+        self.has_reference = not self.teacher and bool((loss := token_loss(recipe, own)) and loss.reference)
 
     def attention(self) -> dict[str, AttentionShape]:
         """What each layer that may have a fused kernel asks of it, by path. Layers that differ only in their windows
@@ -99,13 +101,22 @@ class BuiltModel:
         }
 
     def kernels(self, choose: Choose) -> Kernels:
-        return {shape: choose(shape) for shape in dict.fromkeys(self.attention().values())}
+        shapes = *self.attention().values(), *(self.teacher.attention().values() if self.teacher else ())
+        return {shape: choose(shape) for shape in dict.fromkeys(shapes)}
 
     def task(self, kernels: Kernels, audits: bool = False) -> Task:
+        task = self._task(self.objective, kernels, audits)
+        if self.teacher:
+            task.second = self.teacher._task(self.objective, kernels, audits)
+        elif self.has_reference:
+            task.second = task
+        return task
+
+    def _task(self, objective: Objective, kernels: Kernels, audits: bool) -> Task:
         recipe, own = self._recipe, self._own
         cut: Cut
         if own.loss:
-            row = self.objective.example
+            row = objective.example
             example = row.examples if isinstance(row, Rows) else row
             cut = ExampleCut(self.module, self._decorated(), own.loss, example)
         else:
@@ -113,20 +124,11 @@ class BuiltModel:
             if own.model is not None:
                 self._require_all_read()
         values = partial(initial_parameters, self.build)
-        return Task(cut, self.objective, self.declared, self.policy, values, recipe.layout, recipe.platform, audits)
+        return Task(cut, objective, self.declared, self.policy, values, recipe.layout, recipe.platform, audits)
 
     @cached_property
     def objective(self) -> Objective:
-        own, text = self._own, self._recipe.model.text
-        if text:
-            return (
-                SumOverExamples(window(text))
-                if own.loss
-                else NextToken(text, {**own.loss_terms, **cast(Model, self.module).loss_terms})
-            )
-        assert own.data is not None
-        row: Batch = Rows(Examples(own.data, "data").first, np.zeros((), bool))
-        return SumOverExamples(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), row))
+        return objective_for(self._recipe, self._own, self.module)
 
     def with_weights(self, weights: Arrays, step: int = 0) -> Any:
         return for_inference(self.module, weights, step)
@@ -137,8 +139,12 @@ class BuiltModel:
         if self._own.loss:
             stepped = jax.tree.map(lambda leaf: leaf[0], Stepped(given.inputs, step))
             return jnp.stack(means_of(self._own.loss, model, stepped)["loss"]), []
-        call = Call(objective.length, True, step, jnp.zeros(1, jnp.uint32), given.documents, given.real, reports={})
-        loss, _ = objective(forward(model, given.inputs, call), batch, call, jnp.float32(1))
+        steps, seeds = jnp.repeat(step, rows) if (rows := len(given.counts)) > 1 else step, jnp.zeros(rows, jnp.uint32)
+        call = Call(objective.length, True, steps, seeds, given.documents, given.real, reports={})
+        output = forward(model, given.inputs, call)
+        loss, _ = objective(
+            (output, output) if self.teacher or self.has_reference else output, batch, call, jnp.float32(1)
+        )
         reports = chain.from_iterable((call.reports or {}).values())
         return loss, [found * weight for found, weight in reports if not isinstance(found, tuple)]
 

@@ -1,14 +1,19 @@
 """The parts of a run that a user gives in code."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from jaxhp.base.config.flat import Flat
 from jaxhp.base.errors import InputError
+from jaxhp.core.batches import Batch, Rows
 from jaxhp.data.sampling.corpus import Corpus
 from jaxhp.data.sampling.examples import Examples, Indexed
-from jaxhp.data.sampling.token_examples import TokenExamples
+from jaxhp.data.sampling.token_examples import TokenExamples, TokenRecords
 from jaxhp.models.custom import CustomGPT
+from jaxhp.objectives.token_loss import TokenLoss
 from jaxhp.run.settings.recipe import Recipe
 
 if TYPE_CHECKING:  # these load Flax, which a refusal of bad input should not wait for
@@ -28,15 +33,31 @@ class OwnParts:
     validation: Indexed | None = None
     optimizer: "optax.GradientTransformation | None" = None
 
+    rewards: Sequence[Callable[..., Any]] = ()
+    token_loss: TokenLoss | None = None  # it is given as `loss`
+
+    @classmethod
+    def given(cls, model: Any = None, loss: Any = None, *others: Any, **more: Any) -> "OwnParts":
+        """From the public arguments."""
+        if isinstance(loss, TokenLoss):
+            loss, more["token_loss"] = None, loss
+        return cls(model, loss, *others, **more)
+
+    def implied(self, given: Flat) -> Flat:
+        """The settings, with the one that these parts stand for."""
+        return {"objective": "grpo"} | given if self.rewards else given
+
     def __post_init__(self) -> None:
+        if not isinstance(self.rewards, Sequence) or not all(map(callable, self.rewards)):
+            raise InputError(f"rewards is {self.rewards!r:.60}, but must be a list of functions.")
         if "model" in parts_of(self.model):
             check_builder(self.model)
             if self.loss is not None and not callable(self.loss):
                 raise InputError(f"loss is {self.loss!r:.60}, but must be a function `loss(model, example)`.")
         elif self.loss is not None:
             raise InputError(
-                "loss is given, but no model of your own. To add to the built-in GPT's loss, pass "
-                "model=jaxhp.CustomGPT(loss_terms={name: function})."
+                "loss is given, but no model of your own. To replace the built-in GPT's loss, pass "
+                "loss=jaxhp.TokenLoss(function), and to add to it model=jaxhp.CustomGPT(loss_terms={name: function})."
             )
         if self.validation is not None and self.data is None:
             raise InputError("validation is given, but data is not. Give both, or use the data.validation setting.")
@@ -54,6 +75,7 @@ class OwnParts:
     def names(self) -> frozenset[str]:
         """As `Recipe.own` and a checkpoint record them."""
         names = parts_of(self.model) | {name for name in ("data", "optimizer") if getattr(self, name) is not None}
+        names |= {"token loss"} if self.token_loss else set()
         if "model" in names and not (self.loss and "data" in names):
             return names - {"model"} | {"language model", *(["loss"] if self.loss else [])}
         return names
@@ -61,17 +83,30 @@ class OwnParts:
     def corpus(self, recipe: Recipe) -> Corpus:
         """Of `data` and `validation`."""
 
-        def source(data: Indexed, name: str) -> Examples:
-            text = recipe.model.text
-            return TokenExamples(data, name, text.context, text.vocab) if text else Examples(data, name)
-
         assert self.data is not None
-        train = source(self.data, "data")
+        train = self.source(recipe, self.data, "data")
         if self.validation is None:
             return Corpus.of(train, None)
-        validation = source(self.validation, "validation")
+        validation = self.source(recipe, self.validation, "validation")
         validation.require_like(train)
         return Corpus.of(train, validation)
+
+    def source(self, recipe: Recipe, data: Indexed, name: str) -> Examples:
+        if not (text := recipe.model.text):
+            return Examples(data, name)
+        has_fields = self.token_loss and isinstance(Examples(data, name).first, dict)
+        return (TokenRecords if has_fields else TokenExamples)(data, name, text.context, text.vocab)
+
+    def example(self, recipe: Recipe) -> Batch | None:
+        """A row of a batch, unless that follows from the settings."""
+        source = (
+            None
+            if self.data is None or (recipe.model.text and not self.token_loss)
+            else self.source(recipe, self.data, "data")
+        )
+        if source is None or isinstance(source, TokenExamples):
+            return None
+        return Rows(source.first, np.zeros((), bool))
 
 
 def parts_of(model: Any) -> frozenset[str]:

@@ -13,6 +13,7 @@ from jaxhp.base.runtime.devices import AXIS_TYPES
 from jaxhp.base.terminal import counted
 from jaxhp.core.precision.loss_scale import LossScale
 from jaxhp.core.weights import Arrays
+from jaxhp.engine.generate.generator import Generator
 from jaxhp.engine.layout.reshard import Resharder
 from jaxhp.engine.step.engine import Engine, StepSettings
 from jaxhp.layers import AttentionShape
@@ -51,6 +52,11 @@ class Program(Engine):
             recipe.platform, config.seed, config.optimizer, recipe.schedule, scale, config.eval.average
         )
         super().__init__(self.model.task(self.kernels, audits), settings, mesh, own.optimizer)
+
+    @cached_property
+    def generator(self) -> Generator:
+        """On the weights of a state, as they lie."""
+        return Generator(self.task, self.mesh, self.recipe.platform)
 
     def module(self, params: Arrays, frozen: Arrays | None = None, step: int = 0) -> nnx.Module:
         """The Flax model in float32, still sharded over the mesh. `params` are in stored form, and `frozen` by name."""

@@ -14,6 +14,8 @@ import numpy as np
 from jaxhp.base.errors import RunError
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import say, warn
+from jaxhp.run.feeds.rollouts import feed_for
+from jaxhp.run.loop.evaluate import Snapshot
 from jaxhp.run.settings import resume
 from jaxhp.run.setup.job import Job
 from jaxhp.run.setup.program import Program
@@ -26,7 +28,9 @@ STEPS = 2  # the first may have a rate of 0, and gives half of LoRA's factors no
 
 def signature(job: Job, program: Program) -> str:
     """Of the program that will train, so it compiles nothing more. `job` has its data at the start."""
-    state, batch = program.first_state(), program.place_batch(job.read_samples(program.own_rows))
+    state = program.first_state()
+    fed = feed_for(job, program).trial(Snapshot.of(state, 0))
+    batch = program.place_batch(fed.batch)
     # A scale that multiplies by 1, as steps that overflow would show no gradient.
     state = program.place(state._replace(scale=replace(state.scale, scale=np.float32(state.scale.unit))))
     train_step, parts = cluster.compiled(program.step, state, program.abstract_batch()), []
@@ -35,7 +39,7 @@ def signature(job: Job, program: Program) -> str:
         report = jax.device_get(report)
         parts += [report.measured.loss.view(np.uint32), report.checksum]
         cluster.progressed()
-    return "".join(f"{int(part):08x}" for part in parts)
+    return "".join(f"{int(part):08x}" for part in parts) + fed.metrics.get("completions/checksum", "")
 
 
 def checked_start(job: Job, program: Program, checkpointer: Checkpointer) -> tuple[Job, Start]:

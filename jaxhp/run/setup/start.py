@@ -8,17 +8,22 @@ from jaxhp.base.files.remote import AnyPath
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.devices import device_name
 from jaxhp.base.terminal import counted, say, warn
+from jaxhp.core.weights import Arrays
 from jaxhp.data.sampling.corpus import Corpus
 from jaxhp.data.sampling.cursors import Cursor
 from jaxhp.data.sampling.examples import FINGERPRINTED
+from jaxhp.engine.layout.reshard import Read, read_stored
 from jaxhp.engine.step.step import State
-from jaxhp.run.load.starting import load_weights
+from jaxhp.run.feeds.rewards import names_of
+from jaxhp.run.load.starting import first_weights, load_weights
+from jaxhp.run.load.weights import ModelWeights
 from jaxhp.run.settings import resume
 from jaxhp.run.setup.job import Job
 from jaxhp.run.setup.program import Program
 from jaxhp.run.store.checkpoints import Checkpointer
 from jaxhp.run.store.manifest import DamagedError, Frozen, Manifest, SpikeRecord, unless_damaged
 from jaxhp.run.store.run_directory import RunDirectory
+from jaxhp.run.store.saved_weights import SavedWeights
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,7 @@ class Start:
     spikes: SpikeRecord | None = None
     changed_after: int = 0  # as in the manifest
     padding: int | None = 0  # likewise
+    reference: Frozen | None = None  # as `frozen`
 
 
 def find_start(job: Job, program: Program, checkpointer: Checkpointer, steps: Sequence[int] | None = None) -> Start:
@@ -41,7 +47,7 @@ def find_start(job: Job, program: Program, checkpointer: Checkpointer, steps: Se
         for step in reversed(steps):
             path = job.directory.checkpoint(step)
             try:
-                start = _resume(path, agreed_manifest(job.directory, step), job, checkpointer)
+                start = _resume(path, agreed_manifest(job.directory, step), job, program, checkpointer)
                 return replace(start, set_aside={newer: "damaged" for newer in steps if newer > step})
             except DamagedError as error:
                 warn(f"{path} is damaged: {error}.")
@@ -50,7 +56,32 @@ def find_start(job: Job, program: Program, checkpointer: Checkpointer, steps: Se
     if job.source and job.source.manifest and job.recipe.config.fork:
         with unless_damaged(path := job.source.path):
             return _fork(path, job.source.manifest, job, program, checkpointer)
-    return Start(program.first_state(*load_weights(job.source, program) if job.source else ()), job.corpus)
+    params, frozen = load_weights(job.source, program) if job.source else ({}, {})
+    return Start(program.first_state(params, frozen, _second(job, program)), job.corpus)
+
+
+def reference_weights(job: Job, program: Program) -> Read:
+    """Those of a new run. A fork that goes on with its parent's objective keeps its parent's."""
+    parent = job.source.manifest if job.source and job.recipe.config.fork else None
+    if (
+        job.source
+        and parent
+        and parent.reference
+        and parent.settings["objective"] == job.recipe.in_force()["objective"]
+    ):
+        return SavedWeights(job.source.path, parent, {}, "reference").read
+    return first_weights(job.source, program)
+
+
+def _second(job: Job, program: Program, saved: Read | None = None) -> Arrays:
+    """The teacher's weights or the reference's, which a run that goes on has `saved`."""
+    if job.teacher:
+        dtypes = {name: one.dtype for name, one in program.second.declared.items()}
+        read = ModelWeights(job.teacher, dtypes).read
+        return read_stored(read, program.second, program.mesh, job.teacher.rounds_at_random)
+    if not program.model.has_reference:
+        return {}
+    return read_stored(saved or reference_weights(job, program), program.second, program.mesh)
 
 
 def agreed_manifest(directory: RunDirectory, step: int) -> Manifest:
@@ -69,11 +100,13 @@ def agreed_manifest(directory: RunDirectory, step: int) -> Manifest:
     raise RunError(f"process {readable.index(False)} cannot read checkpoints/{step}, though others can. Try again.")
 
 
-def _restore(path: AnyPath, manifest: Manifest, job: Job, checkpointer: Checkpointer) -> State:
-    return checkpointer.restore(path, manifest, resume.same_loss_scale(manifest.settings, job.recipe.in_force()))
+def _restore(path: AnyPath, manifest: Manifest, job: Job, checkpointer: Checkpointer, second: Arrays) -> State:
+    return checkpointer.restore(
+        path, manifest, resume.same_loss_scale(manifest.settings, job.recipe.in_force()), second
+    )
 
 
-def _resume(path: AnyPath, manifest: Manifest, job: Job, checkpointer: Checkpointer) -> Start:
+def _resume(path: AnyPath, manifest: Manifest, job: Job, program: Program, checkpointer: Checkpointer) -> Start:
     resume.refuse_another_run(manifest.settings, job.recipe.in_force())
     if manifest.tokenizer != (job.tokenizer.identity if job.tokenizer else None):
         raise resume.another_run("data.tokenizer is not the tokenizer of the run in --out", can_fork=False)
@@ -95,9 +128,26 @@ def _resume(path: AnyPath, manifest: Manifest, job: Job, checkpointer: Checkpoin
             f"data.validation changes what is held out: the run in --out trains on {manifest.windows:,} windows, "
             f"and these settings on {len(job.corpus.train):,}"
         )
+    if job.teacher and job.teacher.fingerprint() != manifest.teacher:
+        raise resume.another_run(f"{job.teacher.name} has other weights than the teacher of the run in --out had")
+    if program.model.has_reference != bool(manifest.reference):
+        raise resume.another_run(f"the loss of the run in --out has {'a' if manifest.reference else 'no'} reference")
+    if (rewards := names_of(job.own.rewards)) != manifest.rewards:
+        raise resume.another_run(
+            f"the rewards are {', '.join(rewards)}, but the run in --out had {', '.join(manifest.rewards)}"
+        )
     corpus = job.corpus.continued(_cursors(manifest, job.corpus), manifest.samples)
-    state = _restore(path, manifest, job, checkpointer)
-    start = Start(state, corpus, manifest.step, manifest.samples, manifest.skips, frozen=manifest.frozen)
+    second = _second(job, program, SavedWeights(path, manifest, {}, "reference").read)
+    state = _restore(path, manifest, job, checkpointer, second)
+    start = Start(
+        state,
+        corpus,
+        manifest.step,
+        manifest.samples,
+        manifest.skips,
+        frozen=manifest.frozen,
+        reference=manifest.reference,
+    )
     changed_after = manifest.step if computes_otherwise(manifest, job) else manifest.changed_after
     return replace(start, spikes=manifest.spikes, changed_after=changed_after, padding=manifest.padding)
 
@@ -119,7 +169,9 @@ def other_build(manifest: Manifest, job: Job) -> str | None:
 
 def _fork(path: AnyPath, parent: Manifest, job: Job, program: Program, checkpointer: Checkpointer) -> Start:
     """Steps and the schedule start at zero. The optimizer goes on, as does each source that the parent had."""
-    state = _restore(path, replace(parent, step=0, inherited_updates=parent.updates), job, checkpointer)
+    state = _restore(
+        path, replace(parent, step=0, inherited_updates=parent.updates), job, checkpointer, _second(job, program)
+    )
     state = program.place(state._replace(optimizer=program.optimizer.forked(state.optimizer)))
     same_mix = (parent.data, parent.windows) == (job.corpus.fingerprint, len(job.corpus.train))
     cursors, samples = _cursors(parent, job.corpus), parent.samples if same_mix else 0

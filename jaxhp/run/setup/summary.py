@@ -8,7 +8,9 @@ from jaxhp.base.terminal import counted, say, warn
 from jaxhp.core.parameters import is_factor
 from jaxhp.data.find.inputs import and_more
 from jaxhp.engine.task import Task
+from jaxhp.run.feeds.rewards import names_of
 from jaxhp.run.settings import resume
+from jaxhp.run.settings.objective import form_for
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.setup.job import Job
 from jaxhp.run.setup.program import Program
@@ -21,6 +23,8 @@ def announce(job: Job, program: Program) -> None:
     described = program.describe()
     rows = {"mesh": _mesh(job), "model": described["model"], "batch": _batch(recipe), "dtypes": _dtypes(recipe, task)}
     rows |= described | {"data": _data(job)}
+    if not recipe.is_plain:
+        rows["learns"] = _objective(job, program)
     if program.frozen.declared:
         rows["trains"] = _trained(job, program)
     if recipe.config.optimizer.kind == "muon":
@@ -75,6 +79,18 @@ def _mesh(job: Job) -> str:
     return ", ".join([f"{axes or 'no parallelism'} on {devices}", *(text for text, on in options.items() if on)])
 
 
+def _objective(job: Job, program: Program) -> str:
+    name, draws = job.recipe.in_force()["objective"], job.recipe.draws
+    parts = [f"by {name}"] if name != "next_token" else []
+    parts += ["with your own loss"] if job.own.token_loss else []
+    parts += [f"from {job.teacher.name}"] if job.teacher else []
+    if draws:
+        parts.append(f"on {counted(draws.completions, 'completion')} of up to {draws.tokens:,} tokens for each prompt")
+    parts += [f"rewarded by {', '.join(names_of(job.own.rewards))}"] if job.own.rewards else []
+    parts += ["with its first weights as the reference"] if program.model.has_reference else []
+    return ", ".join(parts)
+
+
 def _trained(job: Job, program: Program) -> str:
     rank = job.recipe.config.lora.rank
     share = program.partition.parameters / program.task.partition.parameters
@@ -99,7 +115,8 @@ def _chosen_for_init(job: Job) -> str:
 def _batch(recipe: Recipe) -> str:
     layout = recipe.layout
     if recipe.model.text:
-        size = f"{counted(layout.batch, 'sequence')} of {recipe.context}"
+        unit = "completion" if recipe.draws else {1: "sequence", 2: "pair"}.get(layout.rows, "example")
+        size = f"{counted(layout.batch, unit)} of {recipe.context}"
     else:
         size = counted(layout.batch, "example")
     microbatches = counted(layout.accumulation, "microbatch", "microbatches")
@@ -116,15 +133,18 @@ def _dtypes(recipe: Recipe, task: Task) -> str:
 
 def _data(job: Job) -> str:
     train, validation = len(job.corpus.train), len(job.corpus.validation or ())
-    epochs = f" ({job.recipe.config.steps * job.recipe.layout.batch / train:.3g} epochs in this run)"
+    epochs = f" ({job.recipe.config.steps * job.recipe.layout.batch / job.corpus.epoch:.3g} epochs in this run)"
     if job.own.data is not None:
         return f"{counted(train, 'example')}{epochs}, {validation:,} for validation"
     names = job.recipe.config.data.train
     sources = and_more(names) if len(names) > _NAMES_SHOWN else ", ".join(names)
-    parts = [f"{sources or 'the built-in corpus'}: {train:,} windows", f"{validation:,} for validation"]
+    parts = [
+        f"{sources or 'the built-in corpus'}: {train:,} {form_for(job.recipe.config)}",
+        f"{validation:,} for validation",
+    ]
     if 1 < len(weights := job.recipe.config.data.weights) <= _NAMES_SHOWN:
         parts.append(f"mixed {':'.join(f'{weight:g}' for weight in weights)}")
-    if job.corpus.conversations:
+    if job.corpus.conversations and form_for(job.recipe.config) == "windows":
         parts[0] += f" that hold {counted(job.corpus.conversations, 'conversation')}"
     parts[0] += epochs
     if job.recipe.config.data.separate_documents:

@@ -28,7 +28,7 @@ from jaxhp.run.store.manifest import MANIFEST
 
 _LEASE = ".lease"
 # The small files that a run reads.
-_FETCHED = re.compile(r"config.*\.yaml|parent\.json.*|metrics.*\.jsonl|tokenizer|trackers")
+_FETCHED = re.compile(r"config.*\.yaml|parent\.json.*|(metrics|completions).*\.jsonl|tokenizer|trackers")
 
 
 class Bucket(Backend[RemotePath]):

@@ -44,10 +44,17 @@ class Checkpointer:
 
     @property
     def frozen_size(self) -> int:
-        """The fewest bytes that the frozen weights take, which a run saves once."""
-        return sum(math.prod(one.shape) * one.dtype.itemsize for one in self._program.frozen.declared.values())
+        """The fewest bytes that the frozen weights and the reference take, which a run saves once."""
+        program = self._program
+        once = (
+            *program.frozen.declared.values(),
+            *(program.second.declared.values() if program.model.has_reference else ()),
+        )
+        return sum(math.prod(one.shape) * one.dtype.itemsize for one in once)
 
-    def save_frozen(self, directory: RunDirectory, read: Read, at_random: bool) -> Frozen:
+    def save_frozen(
+        self, directory: RunDirectory, read: Read, at_random: bool = False, is_reference: bool = False
+    ) -> Frozen:
         """Writes the frozen weights as `read` gives them, a part at a time: the devices may have no room for more.
 
         `at_random` says how they are rounded to the dtypes in which the devices hold them.
@@ -55,8 +62,9 @@ class Checkpointer:
         mesh, frozen = self._program.mesh, Frozen(checksums={}, types={}, at_random=at_random)
         if cluster.leads() and not directory.owns_frozen():
             directory.make_way(directory.frozen, "old")
-        for number, piece in enumerate(pieces(self._program.frozen)):
-            path, arrays = directory.frozen / f"part{number}", read(Resharder(piece, mesh).logical)
+        stem, partition = ("reference", self._program.second) if is_reference else ("part", self._program.frozen)
+        for number, piece in enumerate(pieces(partition)):
+            path, arrays = directory.frozen / f"{stem}{number}", read(Resharder(piece, mesh).logical)
             like = {name: jax.ShapeDtypeStruct(array.shape, array.dtype) for name, array in arrays.items()}
             form = PlainForm(like, {name: array.sharding for name, array in arrays.items()}, mesh)  # type: ignore[misc]
             record = {"checksums": form.inspect(arrays).checksums, "types": _types(form)}
@@ -91,7 +99,7 @@ class Checkpointer:
         )
         return start_writing(path, manifest.to_json(), trees, self._forms, guard)
 
-    def restore(self, path: AnyPath, manifest: Manifest, same_scale: bool) -> State:
+    def restore(self, path: AnyPath, manifest: Manifest, same_scale: bool, second: Arrays) -> State:
         """On this program's mesh. Unless `same_scale`, the loss scale starts anew."""
         own = self._program.optimizer if isinstance(self._program.optimizer, OwnOptimizer) else None
         ours = _types(self._forms["optimizer"]) if "optimizer" in self._forms else {}
@@ -120,7 +128,7 @@ class Checkpointer:
         params, counts = trees["params"], (step, updates, inherited)
         average = trees.get("average") or (jax.tree.map(jnp.copy, params) if self._program.averaging else {})
         inherited_steps: Any = np.int32(manifest.batches - manifest.step)
-        state = State(params, optimizer, scale, seed, *counts, frozen, NO_CEILINGS, inherited_steps, average)
+        state = State(params, optimizer, scale, seed, *counts, frozen, NO_CEILINGS, inherited_steps, average, second)
         return self._program.place(state)
 
     def _restore_own(

@@ -111,6 +111,9 @@ class Manifest:
     failure: Failure | None = None  # if the run had failed at this step
     code: dict[str, str] = field(default_factory=dict)  # a fingerprint of each of the user's parts (`setup.code`)
     padding: int | None = None  # the tokens of its steps that were only that. None in a run that began by counting them
+    reference: Frozen | None = None  # the trained weights as they were before step 1, if the objective needs them
+    teacher: int | None = None  # the fingerprint of its weights
+    rewards: list[str] = field(default_factory=list)  # the names of the functions
 
     def require_model_code(self, own: Collection[str], name: str) -> None:
         """Refuses weights that mean nothing without code of the user's that is not among `own`."""

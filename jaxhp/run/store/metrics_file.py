@@ -1,4 +1,4 @@
-"""`metrics.jsonl`: one line of JSON for each step."""
+"""`metrics.jsonl`: one line of JSON for each step. `completions.jsonl` has the same form, with several."""
 
 import json
 import os
@@ -19,8 +19,8 @@ def read(path: Path) -> Iterator[Line]:
 
 
 def append(path: Path, line: Line) -> None:
-    with path.open("a") as file:
-        file.write(json.dumps(line, allow_nan=False) + "\n")
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(json.dumps(line, allow_nan=False, ensure_ascii=False) + "\n")
 
 
 def sync(path: Path) -> None:

@@ -54,6 +54,7 @@ class RunDirectory:
         self.config = local / runs.CONFIG
         self.metrics = local / runs.METRICS
         self.unsaved_metrics = local / "metrics.unsaved.jsonl"
+        self.completions = local / runs.COMPLETIONS
         self.parent = local / "parent.json"
         self.tokenizer = local / "tokenizer"
 
@@ -139,7 +140,9 @@ class RunDirectory:
 
     def owns_frozen(self) -> bool:
         """Whether `frozen/` has nothing but the parts that a run writes."""
-        return self.frozen.is_dir() and all(path.name.startswith("part") for path in self.frozen.iterdir())
+        return self.frozen.is_dir() and all(
+            path.name.startswith(("part", "reference")) for path in self.frozen.iterdir()
+        )
 
     def records(self, part: AnyPath, record: object) -> bool:
         """Whether that part of `frozen/` is whole, and has this manifest."""

@@ -18,6 +18,9 @@ from jaxhp.run.store.trees import read_tree
 class SavedWeights:
     """Reads any of them, so that a model need not be in memory whole.
 
+    Args:
+      trained: which form of those that train: `params`, `average` or, with no others, `reference`.
+
     Attributes:
       types: the shape and dtype of each. Format 1 records none, so it is given the `assumed` ones.
     """
@@ -29,13 +32,15 @@ class SavedWeights:
         assumed: Mapping[str, jax.ShapeDtypeStruct],
         trained: str = "params",
     ) -> None:
-        self._trees = [(checkpoint, trained, manifest.checksums[trained])]
-        self.types = _parsed(manifest.types["params"]) if manifest.types else dict(assumed)
-        if manifest.frozen:
+        self._trees, self.types = [], {}
+        if trained != "reference":
+            self._trees.append((checkpoint, trained, manifest.checksums[trained]))
+            self.types = _parsed(manifest.types["params"]) if manifest.types else dict(assumed)
+        if once := manifest.reference if trained == "reference" else manifest.frozen:
             folder = _frozen_folder(checkpoint)
-            for tree, checksums in manifest.frozen["checksums"].items():
+            for tree, checksums in once["checksums"].items():
                 self._trees.append((folder, tree, checksums))
-                self.types |= _parsed(manifest.frozen["types"][tree])
+                self.types |= _parsed(once["types"][tree])
 
     def read(self, like: Mapping[str, jax.ShapeDtypeStruct]) -> Arrays:
         """With the shardings of `like`, and in the dtypes that they were saved in."""

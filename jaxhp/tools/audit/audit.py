@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from jaxhp.base.config.flat import Flat, given
@@ -25,7 +25,7 @@ def audit(
 
     Args:
       config, callbacks: as for `train`. If `out` holds a run, its newest checkpoint is audited. No callback is called.
-      **parts: the `model`, `loss`, `data`, `validation` and `optimizer` of `train`.
+      **parts: the `model`, `loss`, `data`, `validation`, `optimizer` and `rewards` of `train`.
 
     Returns:
       The dict that `jaxhp audit --json` prints.
@@ -37,7 +37,7 @@ def audit(
       >>> found = jaxhp.audit(jaxhp.Config(out="runs/mine"), model=build, loss=loss, data=examples)
       >>> print(found["flags"])
     """
-    found = audit_settings(given(as_config(config)), OwnParts(**parts))
+    found = audit_settings(given(as_config(config)), OwnParts.given(**parts))
     print_audit(found)
     return found
 
@@ -47,6 +47,8 @@ def audit_settings(settings: Flat, own: OwnParts) -> Findings:
     if job.directory and not job.directory.steps():
         warn(f"{job.directory.path} holds no checkpoint, so this audits the weights that a run would start from.")
     # These load Flax, which a refusal of bad input should not wait for.
+    from jaxhp.run.feeds.rollouts import feed_for
+    from jaxhp.run.loop.evaluate import Snapshot
     from jaxhp.run.setup.program import Program
     from jaxhp.run.setup.start import find_start
     from jaxhp.run.store.checkpoints import Checkpointer
@@ -56,7 +58,8 @@ def audit_settings(settings: Flat, own: OwnParts) -> Findings:
     recipe = job.recipe
     program = Program(recipe, job.mesh, own, audits=True)
     start = find_start(job, program, Checkpointer(program))
-    batch = start.corpus.batch(recipe.config.seed, start.samples + program.own_rows)
+    feed = feed_for(replace(job, corpus=start.corpus), program)
+    batch = feed.at(start.samples, Snapshot.of(start.state, start.step)).batch
     auditor = Auditor(recipe, job.mesh, own, start.state, program.place_batch(batch))
     measured = auditor.measure(recipe, float(start.state.scale.scale))
     return {"step": start.step, **asdict(measured), **asdict(advise(auditor, recipe, measured))}

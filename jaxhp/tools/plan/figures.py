@@ -1,6 +1,6 @@
 """The figures of a plan, as `jaxhp plan --json` prints them and `jaxhp.plan` returns them."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from jaxhp.tools.plan.hlo import Kind
 
@@ -10,7 +10,8 @@ class Compiled(TypedDict, total=False):
 
     fits: bool
     compiler_error: str
-    compiled_peak_bytes: int
+    compiled_peak_bytes: int  # of the step or of generation, whichever is more
+    compiled_generation_bytes: int
     launches: int
     moved_bytes: dict[Kind, int]
     workspace_moved_bytes: int  # cuDNN's, once for each backward call
@@ -24,7 +25,8 @@ class Generation(TypedDict):
     weight_bytes: int
     cache_bytes: int  # of one prompt
     context: int
-    prompts: int  # that `sample` takes at a time by default, on all devices together
+    prompts: int  # that `sample` takes at a time by default, or the run itself, on all devices together
+    peak_bytes: NotRequired[int]  # in a run that generates: with its whole state
 
 
 class SearchRow(TypedDict):
@@ -59,6 +61,7 @@ class Figures(Compiled, Searched):
     why_not_fused: str | None
     batch: dict[str, int]
     memory_bytes: dict[str, int]
+    peak_bytes: int  # their total, or that of generation if it is more
     capacity_bytes: int
     generation: Generation | None  # None if the model cannot generate
     traffic_bytes: dict[str, int]

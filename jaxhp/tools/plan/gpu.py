@@ -19,6 +19,7 @@ from jaxhp.run.setup.model import Choose
 from jaxhp.run.setup.own import OwnParts
 from jaxhp.run.setup.program import Program
 from jaxhp.tools.plan.figures import Compiled
+from jaxhp.tools.plan.generation import compiled_generation_bytes
 from jaxhp.tools.plan.hlo import Module
 
 
@@ -57,6 +58,7 @@ def compile_for_gpu(recipe: Recipe, target: Target, own: OwnParts, choose: Choos
         lowered = program.step.lower(program.abstract_state(), program.abstract_batch())
     try:
         compiled = lowered.compile({"xla_gpu_mock_custom_calls": True} if RENAMES_CUDNN else None)
+        generating = compiled_generation_bytes(program, chip)
     except jax.errors.JaxRuntimeError as error:
         raise RunError(f"the GPU compiler failed: {first_line(error)}") from None
     peak, text = compiled.memory_analysis().peak_memory_in_bytes, compiled.as_text()
@@ -65,10 +67,11 @@ def compile_for_gpu(recipe: Recipe, target: Target, own: OwnParts, choose: Choos
     backward_calls = sum(
         launched.launches for launched in module.kernels() if launched.kind == "attention" and launched.is_backward
     )
-    peak += workspace  # with no GPU to ask, the compiler gives it no room
+    peak = max(peak + workspace, generating)  # with no GPU to ask, the compiler gives a workspace no room
     return {
         "fits": peak <= chip.usable_memory,
         "compiled_peak_bytes": peak,
+        **({"compiled_generation_bytes": generating} if generating else {}),  # type: ignore[typeddict-item]
         "launches": sum(launched.launches for launched in module.kernels()),
         "moved_bytes": module.bytes_moved(),
         "workspace_moved_bytes": workspace * backward_calls,

@@ -16,14 +16,14 @@ from jaxhp.base.runtime.host import settings_restored
 from jaxhp.base.terminal import warn
 from jaxhp.core.build import Build
 from jaxhp.data.sampling.examples import Indexed
-from jaxhp.engine.generate.generator import Generator
+from jaxhp.engine.layout.sizes import second_bytes
 from jaxhp.engine.per_example.loss import Loss
 from jaxhp.engine.pipeline.schedule import PipelineSchedule
 from jaxhp.engine.step.memory import state_memory, traced_memory
 from jaxhp.engine.step.traced import trace_step
 from jaxhp.layers.attention.kernels import Kernels, kernel_on, workspace_of
 from jaxhp.models.custom import CustomGPT
-from jaxhp.run.load.placed import rows_that_fit
+from jaxhp.objectives.token_loss import TokenLoss
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.settings.recipes import merge_without_data
 from jaxhp.run.setup.fitting import placed_model
@@ -33,7 +33,8 @@ from jaxhp.run.setup.own import BUILT_IN, OwnParts
 from jaxhp.run.setup.program import Program, abstract_program
 from jaxhp.run.store.checkpoints import Checkpointer
 from jaxhp.tools.plan.counts import count_step
-from jaxhp.tools.plan.figures import Compiled, Figures, Generation
+from jaxhp.tools.plan.figures import Compiled, Figures
+from jaxhp.tools.plan.generation import generation_figures
 from jaxhp.tools.plan.gpu import compile_for_gpu, tracing_for
 from jaxhp.tools.plan.report import print_plan
 from jaxhp.tools.plan.timing import estimate_seconds
@@ -45,10 +46,11 @@ def plan(
     config: Config | str | os.PathLike | None = None,
     *,
     model: Build | CustomGPT | None = None,
-    loss: Loss | None = None,
+    loss: Loss | TokenLoss | None = None,
     data: Indexed | None = None,
     validation: Indexed | None = None,
     optimizer: optax.GradientTransformation | None = None,
+    rewards: Sequence[object] = (),
     callbacks: Sequence[object] = (),
     target: str = "H100",
     compile: bool = False,
@@ -58,8 +60,8 @@ def plan(
     It traces the step. It allocates no weights, needs none of the mesh's devices, and writes no file.
 
     Args:
-      config, model, loss, data, validation, optimizer, callbacks: as for `train`. Only the shapes of the first
-        example of `data` are used. The callbacks are not called.
+      config, model, loss, data, validation, optimizer, rewards, callbacks: as for `train`. Only the shapes of the
+        first example of `data` are used. The rewards and the callbacks are not called.
       target: a chip, such as "A100", or a TPU topology, such as "v5e:2x4".
       compile: also run the target's real compiler, whose peak memory then decides `fits`. That needs the `cuda` or
         `tpu` extra, but no accelerator.
@@ -79,7 +81,7 @@ def plan(
     """
     if not isinstance(target, str):
         raise InputError(f"target is {target!r:.60}, but must be the name of a chip, such as 'H100'.")
-    own, chosen = OwnParts(model, loss, data, validation, optimizer), parse_target(target)
+    own, chosen = OwnParts.given(model, loss, data, validation, optimizer, rewards), parse_target(target)
     recipe = recipe_on(chosen, given(as_config(config)), own)
     figures = estimate(recipe, chosen.chip, own)
     if compile:
@@ -91,7 +93,7 @@ def plan(
 
 def recipe_on(target: Target, settings: Flat, own: OwnParts = BUILT_IN) -> Recipe:
     """The recipe that `train` would use there."""
-    merged, vocab = merge_without_data(settings, own.names)
+    merged, vocab = merge_without_data(own.implied(settings), own.names)
     mesh = parse_mesh(merged.config.mesh).filled(target.devices or 1)
     if target.devices and mesh.devices > target.devices:
         raise InputError(f"mesh {mesh} needs {mesh.devices} devices, but the target has {target.devices}.")
@@ -108,18 +110,22 @@ def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
     counts = count_step(step)
     by_collective = {axis: counts.by_axis(axis) for axis in AXES}
 
-    tokens = layout.batch * recipe.context if recipe.model.text else None
+    tokens = layout.batch * layout.rows * recipe.context if recipe.model.text else None
     model_flops = seconds = token_rate = utilisation = None
     if tokens and costs:
         there = placed_model(recipe, program.model, kernels)
-        memory = _with_state(program, costs.memory(there))
-        model_flops = costs.token_flops(bool(recipe.config.lora.rank)) * tokens // layout.mesh.devices
-        seconds = estimate_seconds(counts, costs, there, chip, recipe.compute)
-        token_rate = tokens / seconds
-        utilisation = model_flops / seconds / chip.flops if chip.runs(recipe.compute) else None
+        kinds = costs.memory(there)
+        memory = _with_state(program, kinds | {"weights": kinds["weights"] + second_bytes(program.second)[1]})
+        if recipe.is_plain:
+            model_flops = costs.token_flops(bool(recipe.config.lora.rank)) * tokens // layout.mesh.devices
+            seconds = estimate_seconds(counts, costs, there, chip, recipe.compute)
+            token_rate = tokens / seconds
+            utilisation = model_flops / seconds / chip.flops if chip.runs(recipe.compute) else None
     else:
         memory = _with_state(program, _traced_memory(program, step, kernels, chip, own))
     follows_data = recipe.config.epochs or (recipe.config.init and "steps" not in recipe.config.model_fields_set)
+    generation = generation_figures(program, chip)
+    peak = max(memory["total"], generation.get("peak_bytes", 0) if generation else 0)
     steps = None if follows_data else recipe.config.steps
     return {
         "target": chip.name,
@@ -135,8 +141,9 @@ def estimate(recipe: Recipe, chip: Chip, own: OwnParts = BUILT_IN) -> Figures:
         "batch": {"size": layout.batch, "micro": layout.micro, "accumulation": layout.accumulation},
         "memory_bytes": memory,
         "capacity_bytes": chip.memory,
-        "fits": memory["total"] <= chip.usable_memory,
-        "generation": _generation(program, chip),
+        "peak_bytes": peak,
+        "fits": peak <= chip.usable_memory,
+        "generation": generation,
         "traffic_bytes": {axis: sum(kinds.values()) for axis, kinds in by_collective.items()},
         "collective_bytes": by_collective,
         "model_flops": model_flops,
@@ -170,17 +177,6 @@ def _traced_memory(
             step = trace_step(abstract_program(program.recipe, own, kernels.__getitem__))
     workspace = workspace_of(kernels, program.layout)
     return traced_memory(program, step, program.recipe.compute) | ({"workspace": workspace} if workspace else {})
-
-
-def _generation(program: Program, chip: Chip) -> Generation | None:
-    context = program.recipe.context
-    try:
-        generator = Generator(program.task, program.mesh, program.recipe.platform)
-        cache_bytes = generator.row_bytes(context)
-    except Exception:  # a user's model that trains, and that may never be asked to generate
-        return None
-    prompts = rows_that_fit(generator, context, chip.usable_memory) * generator.replicas
-    return {"weight_bytes": generator.weight_bytes, "cache_bytes": cache_bytes, "context": context, "prompts": prompts}
 
 
 def _with_state(program: Program, estimated: dict[str, int]) -> dict[str, int]:

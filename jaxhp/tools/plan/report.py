@@ -17,7 +17,7 @@ def print_plan(found: Figures) -> None:
         _print_kernels(found)
     if "hlo" in found:
         answer(f"The program is in {found['hlo']}.")
-    needed = found.get("compiled_peak_bytes", found["memory_bytes"]["total"])
+    needed = found.get("compiled_peak_bytes", found["peak_bytes"])
     verdict = "It fits" if found["fits"] else "It does NOT fit"
     answer(
         f"{verdict}: about {byte_size(needed)} of {byte_size(found['capacity_bytes'])}, of which a tenth is kept free."
@@ -30,7 +30,7 @@ def print_plan(found: Figures) -> None:
 
 def _advice(found: Figures) -> str:
     can_lower = found["batch"]["micro"] > 1
-    if found["model_flops"] is None:  # a user's model, whose layouts the command cannot search
+    if found["model_flops"] is None:  # the command cannot search for its layouts
         return f"{'Lower batch.micro, or split' if can_lower else 'Split'} the model over more devices."
     return f"{'Lower --batch.micro, or search' if can_lower else 'Search'} for a layout with --devices N."
 
@@ -82,6 +82,11 @@ def _print_estimates(found: Figures) -> None:
             f"Generation: {byte_size(generation['weight_bytes'])} of weights, and a cache of "
             f"{byte_size(generation['cache_bytes'])} for each prompt of {counted(generation['context'], 'token')}. "
             f"The mesh takes {generation['prompts']:,} at a time."
+            + (
+                f" With the run's state that is {byte_size(generation['peak_bytes'])}."
+                if "peak_bytes" in generation
+                else ""
+            )
         )
     if found["attention"]:
         why = f" ({found['why_not_fused']})" if found["why_not_fused"] else ""

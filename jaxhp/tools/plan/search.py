@@ -69,6 +69,10 @@ def search(recipe: Recipe, chip: Chip, devices: int, pinned: Flat) -> list[Candi
     """The best layout of each kind, best first. `pinned` holds the layout settings that may not vary."""
     batch, compute, costs = recipe.layout.batch, recipe.compute, recipe.costs
     assert costs, "the command takes no code of the user's"
+    if not recipe.is_plain:
+        raise InputError(
+            f"--devices ranks layouts by their time, which is not known for {recipe.config.objective}. Give --mesh."
+        )
     model, found = BuiltModel(recipe, BUILT_IN), []
     shapes = set(model.attention().values())
     sizes: dict[tuple[MeshShape, int, bool, int], DeviceSizes] = {}

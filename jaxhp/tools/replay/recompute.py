@@ -14,8 +14,9 @@ from jaxhp.base.errors import InputError, RunError
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.devices import find_devices
 from jaxhp.base.terminal import progress
-from jaxhp.data.sampling.read_ahead import read_ahead
+from jaxhp.run.feeds.rollouts import feed_for
 from jaxhp.run.load.model_source import ModelSource, find_model
+from jaxhp.run.loop.evaluate import Snapshot
 from jaxhp.run.loop.metrics import Pace, metrics_line
 from jaxhp.run.settings.elastic import largest_mesh
 from jaxhp.run.settings.exact import other_bits
@@ -56,24 +57,24 @@ class Stretch:
         for line in recorded:
             firsts.append(line.get("first_sample", position))
             position = firsts[-1] + size
-        pace, parameters = (
-            Pace(self.job.recipe, "", len(self.job.corpus.train), self.start.padding),
+        pace = Pace(self.job.recipe, "", self.job.corpus.epoch, self.start.padding)
+        feed, parameters = (
+            feed_for(replace(self.job, corpus=self.start.corpus), program),
             list(program.partition.declared),
         )
-        with (
-            read_ahead(
-                replace(self.job, corpus=self.start.corpus).read_samples, (first + program.own_rows for first in firsts)
-            ) as batches,
-            progress("step", self.start.step, recorded[-1]["step"]) as show,
-        ):
+        with feed.read(firsts) as batches, progress("step", self.start.step, recorded[-1]["step"]) as show:
             train_step = cluster.compiled(program.step, state, program.abstract_batch())
-            for line, batch in zip(recorded, batches, strict=True):
+            for line, read in zip(recorded, batches, strict=True):
                 began, ceiling = time.perf_counter(), -math.inf if line["skipped"] else math.inf
-                state, report = train_step(program.with_ceilings(state, ceiling, ceiling), program.place_batch(batch))
+                fed = feed.fed(read, Snapshot.of(state, line["step"] - 1))
+                state, report = train_step(
+                    program.with_ceilings(state, ceiling, ceiling), program.place_batch(fed.batch)
+                )
                 report = jax.device_get(report)
                 cluster.progressed()
                 show(line["step"], "")
                 replayed = metrics_line(report, parameters, line["step"], pace, time.perf_counter() - began)
+                replayed |= fed.metrics | ({"completions": fed.completions} if fed.completions else {})
                 yield replayed | {"skipped": replayed["skipped"] or line["skipped"]}
 
     def likely_cause(self) -> str:
@@ -91,7 +92,8 @@ class Stretch:
                 "The run's test steps have other bits here too, so this is no sign of a faulty chip. Look to "
                 f"{', '.join([*causes, 'the model of processor'])} or a library's version, or compare with --tolerance."
             )
-        code = ", unless your code or data has changed in a way that shows only later" if self.job.recipe.own else ""
+        has_code = self.job.recipe.own or self.job.own.rewards
+        code = ", unless your code or data has changed in a way that shows only later" if has_code else ""
         return (
             f"The run's test steps have the same bits here, so the likely cause is a faulty chip{code}. If a replay on "
             "other devices agrees with this one, the fault was in the run's."

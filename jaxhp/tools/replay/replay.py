@@ -1,8 +1,10 @@
 """`jaxhp.replay`: computes a run's steps again, and names the first that differs from its metrics."""
 
 import itertools
+import json
 import math
 import os
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,7 @@ from jaxhp.base.runtime.launch import start_runtime
 from jaxhp.base.terminal import muted, say
 from jaxhp.data.sampling.examples import Indexed
 from jaxhp.models.custom import CustomGPT
+from jaxhp.objectives.token_loss import TokenLoss
 from jaxhp.run.setup.own import OwnParts
 from jaxhp.run.store.metrics_file import Line
 from jaxhp.run.store.run_directory import RunDirectory
@@ -48,7 +51,8 @@ class Replay:
       mismatch: the first difference, with its `step`, the metric's `name`, and the `recorded` and `replayed` values.
       tolerance: the relative tolerance of the loss, or 0 if every bit was compared.
       mesh: the mesh that the steps were computed on.
-      lines: the new line of metrics of each step that was asked for, up to the first that differed.
+      lines: the new line of metrics of each step that was asked for, up to the first that differed. In a run that
+        generates, each has its step's `completions`, as in completions.jsonl.
     """
 
     ok: bool
@@ -70,10 +74,11 @@ def replay(
     config: Config | str | os.PathLike | None = None,
     tolerance: float | None = None,
     model: "Build | CustomGPT | None" = None,
-    loss: "Loss | None" = None,
+    loss: "Loss | TokenLoss | None" = None,
     data: Indexed | None = None,
     validation: Indexed | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
+    rewards: Sequence[Callable[..., Any]] = (),
 ) -> Replay:
     """Computes steps of a run again from a checkpoint, as `jaxhp replay` does. It changes nothing in the run.
 
@@ -83,7 +88,7 @@ def replay(
       last: the last step. By default it is the run's.
       config: the mesh, the platform and other settings of the layout. By default it uses the devices that there are.
       tolerance: of the loss, relative. By default an exact run is compared bit for bit, and another by its dtype.
-      model, loss, data, validation, optimizer: those that the run was trained with, if any.
+      model, loss, data, validation, optimizer, rewards: those that the run was trained with, if any.
 
     Returns:
       The verdict, the first difference and the new metrics.
@@ -98,7 +103,7 @@ def replay(
     settings = given(as_config(config))
     if refused := [key for key in settings if not RULES[key].get("may_differ_in_replay")]:
         raise InputError(f"{refused[0]} is given, but a replay takes that from the run. Leave it out.")
-    own = OwnParts(model, loss, data, validation, optimizer)
+    own = OwnParts.given(model, loss, data, validation, optimizer, rewards)
     return replay_settings(os.fspath(run), first, last, tolerance, settings, own)
 
 
@@ -133,14 +138,15 @@ def replay_settings(
                     mismatch = _mismatch(recorded[line["step"]], line, allowed, stretch.compute)
                     if mismatch or asked[0] <= line["step"] <= end:
                         lines.append(line)
-                        loss, norm = _shown(line["loss"]), _shown(line["grad_norm"])
-                        say(f"step {line['step']}: loss {loss}, gradient norm {norm}")
+                        _say(line, with_completions=len(asked) == 1)
                     if mismatch:
                         break
             if mismatch:
                 _report(mismatch)
                 if not allowed:
                     say(stretch.likely_cause())
+                elif "completions" in line:
+                    say("Rounding can change a drawn token, and with it the data. Only an exact run rules that out.")
                 return Replay(False, mismatch, allowed, stretch.mesh, lines)
         say(f"OK: steps {checkpoints[0] + 1} to {asked[-1]} are as the run recorded them.")
         return Replay(True, None, loosest, stretch.mesh, lines)
@@ -175,12 +181,21 @@ def _mismatch(recorded: Line, replayed: Line, tolerance: float, compute: str) ->
         # Near float16's limit, rounding decides which gradients overflow.
         return old != new and not (relative and name == "grad_norm" and compute == "float16")
 
-    if tolerance:
-        compared = {"loss": tolerance, "grad_norm": NORM_TOLERANCE * tolerance}
-    else:
-        compared = {name: 0 for name in replayed if name not in ("seconds", "skipped")}
+    if tolerance:  # the loss of GRPO may be nothing but rounding
+        is_rewarded = "completions" in replayed and "reward" in replayed
+        compared = {"reward" if is_rewarded else "loss": tolerance, "grad_norm": NORM_TOLERANCE * tolerance}
+    else:  # causes before their effects
+        names = "completions/checksum", "reward", *replayed
+        compared = {name: 0 for name in names if name in replayed and name not in ("seconds", "skipped", "completions")}
     name = next((name for name, relative in compared.items() if differs(name, relative)), None)
     return Mismatch(recorded["step"], name, recorded.get(name), replayed.get(name)) if name else None
+
+
+def _say(line: Line, with_completions: bool) -> None:
+    reward = f", reward {_shown(line['reward'])}" if "reward" in line else ""
+    say(f"step {line['step']}: loss {_shown(line['loss'])}, gradient norm {_shown(line['grad_norm'])}{reward}")
+    for completion in line.get("completions", ()) if with_completions else ():
+        say(json.dumps(completion, ensure_ascii=False))
 
 
 def _report(mismatch: Mismatch) -> None:

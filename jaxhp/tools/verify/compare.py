@@ -11,8 +11,9 @@ import numpy as np
 
 from jaxhp.base.arithmetic import divisors
 from jaxhp.base.config.layout import Layout
+from jaxhp.base.config.settings import Config
 from jaxhp.base.runtime.devices import make_mesh
-from jaxhp.core.batches import Batch, Tokens
+from jaxhp.core.batches import Batch, Rows, Tokens
 from jaxhp.core.weights import Arrays
 from jaxhp.engine.step.step import State
 from jaxhp.run.settings.recipe import Recipe
@@ -48,7 +49,8 @@ def narrowed(recipe: Recipe) -> Recipe:
         if config.freeze != recipe.config.freeze and not config.lora.rank:  # no matrix may be left to quantise
             config.precision.frozen = "compute"
         config.optimizer.no_decay = config.precision.keep_fp32 = config.precision.allow_half = []
-    return replace(recipe, config=config, model=model)
+    teacher = recipe.teacher and (Config(), model)  # the real one may be too large, and have another vocabulary now
+    return replace(recipe, config=config, model=model, teacher=teacher)
 
 
 def in_float32(recipe: Recipe) -> Recipe:
@@ -85,7 +87,10 @@ def compare(recipe: Recipe, devices: list[jax.Device], own: OwnParts) -> Iterato
         frozen = ours.frozen.stack(one.frozen.unstack(state.frozen))
         optimizer = ours.optimizer.from_trees(trees, state.updates)
         average = state.average and moved(state.average)
-        return state._replace(params=moved(state.params), frozen=frozen, optimizer=optimizer, average=average)
+        second = ours.second.stack(one.second.unstack(state.second))
+        return state._replace(
+            params=moved(state.params), frozen=frozen, optimizer=optimizer, average=average, second=second
+        )
 
     tolerance = MUON_TOLERANCE if recipe.config.optimizer.kind == "muon" else LEAF_TOLERANCE  # of an update
     state = jax.device_get(one.first_state())
@@ -143,7 +148,7 @@ def compare_bits(recipe: Recipe, other: Layout, devices: list[jax.Device], own: 
 def _batches(recipe: Recipe, own: OwnParts) -> Iterator[Batch]:
     """A language model gets random tokens, of which uneven numbers count. Any other gets the run's first batches."""
     size, seed, text = recipe.layout.batch, recipe.config.seed, recipe.model.text
-    if text is None:
+    if text is None or own.example(recipe) is not None:
         corpus = own.corpus(recipe)
         yield from (corpus.batch(seed, step * size + np.arange(size)) for step in range(STEPS))
         return
@@ -152,7 +157,16 @@ def _batches(recipe: Recipe, own: OwnParts) -> Iterator[Batch]:
         ids = rng.integers(text.vocab, size=(size, text.context + 1), dtype=np.int32)
         places, lengths = np.arange(text.context)[None], 1 + rng.integers(text.context, size=(size, 1))
         positions = (places % (1 + lengths // 2)).astype(np.int32) if text.separate_documents else None
-        yield Tokens(ids, (places < lengths).astype(np.float32), positions)
+        weights = (places < lengths).astype(np.float32)
+        if recipe.draws:
+            advantage = (
+                {"advantage": rng.standard_normal(size, np.float32)} if recipe.config.objective == "grpo" else {}
+            )
+            yield Rows({"ids": ids, "loss_weights": weights} | advantage, np.ones(size, bool))
+        elif recipe.config.objective == "dpo":
+            yield Tokens(*(np.stack([array, np.roll(array, 1)], 1) for array in (ids, weights)))
+        else:
+            yield Tokens(ids, weights, positions)
 
 
 def _leaves(

@@ -17,6 +17,7 @@ from jaxhp.base.runtime.host import settings_restored
 from jaxhp.base.terminal import answer, counted, warn
 from jaxhp.data.sampling.examples import Indexed
 from jaxhp.models.custom import CustomGPT
+from jaxhp.objectives.token_loss import TokenLoss
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.settings.recipes import merge_without_data
 from jaxhp.run.setup.hardware import recipe_for, require_memory
@@ -55,10 +56,11 @@ def verify(
     config: Config | str | os.PathLike | None = None,
     *,
     model: "Build | CustomGPT | None" = None,
-    loss: "Loss | None" = None,
+    loss: "Loss | TokenLoss | None" = None,
     data: Indexed | None = None,
     validation: Indexed | None = None,
     optimizer: "optax.GradientTransformation | None" = None,
+    rewards: Sequence[object] = (),
     callbacks: Sequence[object] = (),
 ) -> Verification:
     """Runs three steps in float32 on the config's mesh and on one device, and compares them. It writes no file.
@@ -67,8 +69,9 @@ def verify(
     `exact` it then compares every bit of three steps, in the run's own dtype, with those on another number of replicas.
 
     Args:
-      config, model, loss, data, validation, optimizer, callbacks: as for `train`. A model of your own is run at its
-        full size: on random tokens if it takes tokens, or else on the first batches of `data`. No callback is called.
+      config, model, loss, data, validation, optimizer, rewards, callbacks: as for `train`. A model of your own is run
+        at its full size: on random tokens if it takes tokens, or else on the first batches of `data`. No reward or
+        callback is called.
 
     Returns:
       The verdict and the worst difference.
@@ -79,11 +82,11 @@ def verify(
     Example:
       >>> assert jaxhp.verify(jaxhp.Config(mesh="2x2x2"), model=build, loss=loss, data=examples)
     """
-    return verify_settings(given(as_config(config)), OwnParts(model, loss, data, validation, optimizer))
+    return verify_settings(given(as_config(config)), OwnParts.given(model, loss, data, validation, optimizer, rewards))
 
 
 def verify_settings(settings: Flat, own: OwnParts) -> Verification:
-    merged, vocab = merge_without_data(settings, own.names)
+    merged, vocab = merge_without_data(own.implied(settings), own.names)
     mesh = parse_mesh(merged.config.mesh)
     devices = find_devices(merged.config.platform, mesh)
     recipe = recipe_for(merged, own, mesh.filled(len(devices)), devices[0], vocab)
