@@ -56,12 +56,17 @@ def tokenizer_with(template):
     return tokenizer
 
 
-def theirs(trl, folder, tokenizer, records):
-    import datasets
+def tiny_llama(tokenizer):
     import transformers
 
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "num_hidden_layers": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), **sizes))
+
+
+def theirs(trl, folder, tokenizer, records):
+    import datasets
+
+    model = tiny_llama(tokenizer)
     config = trl.SFTConfig(str(folder / "trl"), use_cpu=True, bf16=False, max_length=None, report_to=[])
     alike = (list(group) for _, group in itertools.groupby(records, set))  # a table's rows have the same fields
     sets = {str(n): datasets.Dataset.from_list(rows, on_mixed_types="use_json") for n, rows in enumerate(alike)}

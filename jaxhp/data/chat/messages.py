@@ -57,6 +57,16 @@ def read_conversation(record: dict, text_field: str, template: ChatTemplate, rep
     return Conversation(turns, _variables(record))
 
 
+def without_replies(record: dict, name: str) -> list:
+    """The messages in that field, as they are written, without the assistant's turns that end them."""
+    if not isinstance(messages := parsed(record[name]), list):
+        raise ValueError(f"{name} is {shown(messages)}, not a list.")
+    for count in range(len(messages), 0, -1):
+        if _with_usual_names(parsed(messages[count - 1]), f"message {count} of {name}")["role"] != "assistant":
+            return messages[:count]
+    return []
+
+
 def is_wanted(record: dict) -> bool:
     """Whether the record as a whole is to be trained on."""
     return _mark({name: record.get(name) for name in RECORD_MARKS}, "the record") is not False

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxhp.data.chat.alpaca import questions_of
 from jaxhp.data.chat.conversations import ConversationEncoding, Index
-from jaxhp.data.chat.messages import Conversation, is_wanted, read_conversation
+from jaxhp.data.chat.messages import Conversation, is_wanted, read_conversation, without_replies
 from jaxhp.data.chat.plain import is_plain, joined
 from jaxhp.data.chat.sequences import Sequences
 from jaxhp.data.chat.targets import Rendering, common_ids
@@ -105,7 +105,7 @@ def _prompt(record: dict, are_texts: bool) -> object:
         return prompt
     if are_texts or all(len(record[name]) == 1 for name in SIDES):
         if name := next((name for name in ("messages", "conversations") if record.get(name)), None):
-            return record[name]
+            return without_replies(record, name) or None
         if record.get("instruction") is not None:
             return questions_of(record)
     return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from jaxhp.data.chat.alpaca import questions_of
 from jaxhp.data.chat.asking import asking_ids, prompt_in
-from jaxhp.data.chat.messages import read_conversation
+from jaxhp.data.chat.messages import read_conversation, without_replies
 from jaxhp.data.chat.plain import is_plain, missing_start
 from jaxhp.data.chat.template import ChatTemplate, Message
 from jaxhp.data.find.kinds import Input
@@ -57,16 +57,23 @@ def _field_of(record: dict, reading: Reading) -> str:
 def _asked(record: dict, name: str, template: ChatTemplate) -> tuple[list[int], str | list[Message]]:
     """The ids, and the prompt as it is given. Raises ValueError, whose text continues a sentence that names a line."""
     value = prompt_in(record, name)
-    is_text = isinstance(value, str) and not has_messages(record, name) and name not in ("messages", "conversations")
-    if is_text and name == "instruction":
-        value, is_text = questions_of(record), False
-    if isinstance(value, str) and is_text and is_plain(record | {"prompt": value}, template):
-        ids = template.tokenizer.encode(value)
-        return [*missing_start(ids, template.tokenizer), *ids.tolist()], value
-    messages = [{"role": "user", "content": value}] if is_text else value
-    field = name if has_messages(record, name) else "messages"  # which an error names
-    conversation = read_conversation(record | {field: messages}, field, template)
-    turns = conversation.turns
-    while name != "prompt" and turns and turns[-1].message["role"] == "assistant":
-        turns.pop()
-    return asking_ids(conversation, template), value if is_text else [turn.message for turn in turns]
+    if name == "instruction":
+        name, value = "messages", questions_of(record)
+    elif name != "prompt" and (has_messages(record, name) or name in _FIELDS):
+        value = without_replies(record, name)
+    elif isinstance(value, str) and not has_messages(record, name):
+        return _text_ids(record | {"prompt": value}, template), value
+    if not has_messages(record := record | {name: value}, name):
+        raise ValueError(f"{name} has no message to reply to. Give it a user's turn, with a role and a content.")
+    conversation = read_conversation(record, name, template)
+    return asking_ids(conversation, template), [turn.message for turn in conversation.turns]
+
+
+def _text_ids(record: dict, template: ChatTemplate) -> list[int]:
+    """Those that the `prompt` would have before a `completion`."""
+    if not is_plain(record, template):
+        messages = [{"role": "user", "content": record["prompt"]}]
+        return asking_ids(read_conversation(record | {"messages": messages}, "messages", template), template)
+    if not len(ids := template.tokenizer.encode(record["prompt"])):
+        raise ValueError("the prompt has no tokens. Mend or remove the line.")
+    return [*missing_start(ids, template.tokenizer), *ids.tolist()]
