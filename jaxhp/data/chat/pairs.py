@@ -33,6 +33,7 @@ from jaxhp.data.formats.fields import (
 from jaxhp.data.formats.reading import Reading
 from jaxhp.data.tokenizers.tokenizer import Tokenizer
 
+_ASKING = ("question", "query", "input", "system", "tools")  # fields that are of use only beside a prompt
 _NO_PROMPT = "it has no prompt, and chosen and rejected do not begin with the same one. Put it in the field prompt."
 
 
@@ -78,7 +79,7 @@ def _sides(record: dict, template: ChatTemplate) -> list[Rendering]:
     are_texts = all(isinstance(record[name], str) for name in SIDES)
     prompt, texts = _prompt(record, are_texts), [record[name] for name in SIDES]
     if are_texts and not prompt:  # a common beginning may end within a reply, so it is no user's turn
-        prompt = _common_text(texts)
+        prompt = _common_text(record)
         return _aligned([side for text in texts for side in joined(prompt, text[len(prompt) :], template)])
     record |= {"prompt": prompt}
     if are_texts and is_plain(record, template):
@@ -111,9 +112,14 @@ def _prompt(record: dict, are_texts: bool) -> object:
     return None
 
 
-def _common_text(texts: list[str]) -> str:
-    """Without a last space, which goes with the word that follows it."""
-    if not (common := os.path.commonprefix(texts).removesuffix(" ")):  # noqa: RUF071
+def _common_text(record: dict) -> str:
+    """What both sides begin with, without a last space, which goes with the word that follows it."""
+    # Two replies may begin alike by chance, and what they answer would then be lost.
+    if "prompt" in record:
+        raise ValueError("prompt is empty. Mend or remove the line.")
+    if name := next((name for name in _ASKING if name in record), None):
+        raise ValueError(f"it has no prompt, so its {name} would be lost. Put what is asked in the field prompt.")
+    if not (common := os.path.commonprefix([record[name] for name in SIDES]).removesuffix(" ")):  # noqa: RUF071
         raise ValueError(_NO_PROMPT)
     return common
 
