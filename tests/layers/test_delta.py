@@ -59,6 +59,14 @@ def test_chunks_give_the_results_and_gradients_of_the_loop(dtype, bound, monkeyp
         assert np.linalg.norm(ours - expected) < bound * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("size", [1, 13])
+def test_the_accelerators_solver_inverts_a_triangle_as_numpy_does(size):
+    """A step on CPU never takes this path."""
+    below = np.tril(np.random.default_rng(0).uniform(-0.5, 0.5, (2, 1, 2, 3, size, size)), -1).astype(np.float32)
+    expected = np.linalg.inv(np.eye(size) - below)
+    np.testing.assert_allclose(jax.jit(chunked._by_substitution)(below), expected, atol=1e-5)
+
+
 def test_outside_a_model_it_is_an_ordinary_causal_layer():
     layer, x = GatedDeltaNet(8, 2, rngs=nnx.Rngs(0)), np.random.default_rng(0).standard_normal((3, 6, 8), np.float32)
     run = jax.jit(layer.__call__)
