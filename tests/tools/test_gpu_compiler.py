@@ -1,19 +1,23 @@
 """The step as XLA's GPU compiler builds it. Needs the cuda extra, or its plugin in JAXHP_CUDA_FOLDER."""
 
 import importlib.util
+import io
 import json
+import multiprocessing
 import os
 import re
-import subprocess
-import sys
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
 
 import pytest
 
+from jaxhp.cli import main
 from jaxhp.tools.plan.hlo import Module
 from tests import runs
+from tests.models.test_generate import copies_of_the_cache
 
 FOLDER = os.environ.get("JAXHP_CUDA_FOLDER", "")
 pytestmark = [
@@ -32,16 +36,31 @@ ARITHMETIC = set("add subtract multiply divide reduce exponential log rsqrt sqrt
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
+def beside_the_plugin():
+    """Calls a function in a process with the plugin and XLA's usual flags. It is slow to start, so one serves all."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XLA_FLAGS", "")
+            patch.syspath_prepend(FOLDER)
+            pool.submit(os.getpid).result()  # the first call starts it
+        yield lambda function, *arguments: pool.submit(function, *arguments).result(timeout=600)
+
+
+def plan(*words):
+    with redirect_stdout(io.StringIO()) as output:
+        assert main(["plan", *map(str, words), "--json"]) == 0
+    return json.loads(output.getvalue())
+
+
+@pytest.fixture(scope="module")
+def compiled(beside_the_plugin, tmp_path_factory):
     """Returns the plan's figures and the program."""
 
     @cache
     def run(settings):
         hlo = tmp_path_factory.mktemp("hlo") / "step.hlo"
-        words = ["plan", *f"{MODEL} {BATCH} {settings}".split(), "--hlo", hlo, "--json"]
-        done = runs.in_new_process(words, env=os.environ | {"XLA_FLAGS": "", "PYTHONPATH": FOLDER})
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout), Module(hlo.read_text())
+        found = beside_the_plugin(plan, *f"{MODEL} {BATCH} {settings}".split(), "--hlo", hlo)
+        return found, Module(hlo.read_text())
 
     return run
 
@@ -131,7 +150,7 @@ def test_exact_moves_little_more_than_the_default_with_cudnn_and_with_its_fallba
     shape = "--model.family llama --model.layers 2 --model.width 2048 --model.heads 16 --model.kv-heads 4"
     shape += " --model.context 4096 --model.vocab 1024 --batch.micro 4"
     plans = [compiled(f"{shape} {more}")[0] for more in ("", "--exact", "--exact --parallel.attention blockwise")]
-    default, fused, blockwise = (sum(plan["moved_bytes"].values()) + plan["workspace_moved_bytes"] for plan in plans)
+    default, fused, blockwise = (sum(one["moved_bytes"].values()) + one["workspace_moved_bytes"] for one in plans)
     assert plans[1]["workspace_moved_bytes"] >= 2 * 4 * 2 * (4 * 16 * 4096**2)  # layers x microbatches x scores
     assert fused < 1.37 * default and blockwise < 3.98 * default  # 2% above what was measured
 
@@ -165,14 +184,12 @@ def test_twice_the_context_axis_nearly_halves_the_activations_of_32k_tokens_and_
 
 
 def test_lora_on_70_billion_parameters_in_nf4_fits_one_h100_as_estimated():
+    """As a command in a process of its own, which must find the plugin by itself."""
     words = ["plan", Path(__file__).parents[2] / "configs/llama-3.1-70b-qlora.yaml", "--compile", "--json"]
     found = json.loads(runs.in_new_process(words, env=os.environ | {"XLA_FLAGS": "", "PYTHONPATH": FOLDER}).stdout)
     assert found["fits"] and (found["target"], found["devices"]) == ("H100", 1) and found["parameters"] > 70e9
     assert found["memory_bytes"]["total"] == pytest.approx(found["compiled_peak_bytes"], rel=0.05)
 
 
-def test_no_generated_token_copies_the_cache():
-    code = "from tests.models.test_generate import copies_of_the_cache; print(copies_of_the_cache('gpu'))"
-    environment = os.environ | {"XLA_FLAGS": "", "PYTHONPATH": FOLDER}
-    found = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[2])
-    assert found == b"[]\n"
+def test_no_generated_token_copies_the_cache(beside_the_plugin):
+    assert beside_the_plugin(copies_of_the_cache, "gpu") == []
