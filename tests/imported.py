@@ -28,10 +28,16 @@ def trained(weights):
     return {name: array for name, array in weights.items() if not name.endswith(("gain.value", "choice_bias"))}
 
 
+@jax.jit
+def logits_of(module, tokens):
+    """Models of one architecture share its program."""
+    return module(tokens)
+
+
 def assert_same_logits(theirs, ours):
     """Of a model in PyTorch, and of a folder as jaxhp loads it."""
     import torch
 
     tokens = np.random.default_rng(0).integers(32, size=(2, 12))
-    expected = jax.jit(lambda module: module(tokens))(jaxhp.load(ours).module)
+    expected = logits_of(jaxhp.load(ours).module, tokens)
     np.testing.assert_allclose(theirs.eval()(torch.tensor(tokens)).logits.detach(), expected, atol=1e-4, rtol=0)

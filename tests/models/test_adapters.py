@@ -10,7 +10,7 @@ import jaxhp
 from jaxhp.base.errors import InputError
 from jaxhp.cli import main
 from tests import chats, runs
-from tests.imported import assert_same_logits
+from tests.imported import assert_same_logits, logits_of
 
 pytestmark = pytest.mark.slow
 TUNE = "--model.context 64 --batch.size 4 --steps 3 --optimizer.lr 0.02 --precision.compute float32 --mesh 1x1x1"
@@ -96,7 +96,7 @@ def test_an_adapter_that_would_compute_something_else_is_refused_by_name(
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])
 def test_stage_after_stage_gives_one_adapter_on_the_first_base_with_its_new_tokens(libraries, tmp_path, family):
-    torch, _, peft = libraries
+    torch, transformers, peft = libraries
     first = write_adapter(
         libraries, write_base(libraries, tmp_path / "base", family), tmp_path / "first", **OPTIONS["some layers"]
     )
@@ -114,10 +114,12 @@ def test_stage_after_stage_gives_one_adapter_on_the_first_base_with_its_new_toke
     adapter = jaxhp.load(tmp_path / "third").export(tmp_path / "adapter", adapter=True)
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
     assert_same_logits(theirs, tmp_path / "third")
+    merged = jaxhp.load(tmp_path / "third").export(tmp_path / "merged")
+    assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(merged), tmp_path / "third")
     tokens = np.array([[3, chats.VOCAB, chats.VOCAB + 1, 9]])
     for ours in tmp_path / "third", adapter:
         np.testing.assert_allclose(
-            theirs(torch.tensor(tokens)).logits.detach(), jaxhp.load(ours).module(tokens), atol=1e-4
+            theirs(torch.tensor(tokens)).logits.detach(), logits_of(jaxhp.load(ours).module, tokens), atol=1e-4
         )
 
 

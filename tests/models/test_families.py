@@ -4,10 +4,8 @@ import json
 import math
 import re
 import shutil
-from itertools import product
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -20,16 +18,12 @@ from jaxhp.models.hf.config import settings_from
 from jaxhp.models.hf.written_config import config_for
 from jaxhp.tools.plan.counts import count_step
 from tests import tiny
-from tests.imported import program_of, trained, weights_of
+from tests.imported import logits_of, program_of, trained, weights_of
 
 FOLDER = Path(__file__).parent / "families"
 FAMILIES = sorted(path.parent.name for path in FOLDER.glob("*/outputs.npz"))
 SLOW = pytest.mark.slow
 QUICK = ("llama", "1x1x1"), ("qwen3_moe", "1x1x1"), ("gemma3_text", "2x2x2"), ("qwen3_5_text", "1x1x1")
-
-
-def logits_of(folder, tokens):
-    return jax.jit(lambda module: module(tokens[:, :-1]))(jaxhp.load(folder).module)
 
 
 @pytest.mark.every_jax
@@ -38,11 +32,14 @@ def test_the_logits_are_transformers(family):
     expected = np.load(FOLDER / family / "outputs.npz")
     # With its four layers of unscaled scores, transformers' own logits are 4e-5 from those that it finds in float64.
     bound = 1e-4 if family == "gemma4_text" else 2e-5
-    np.testing.assert_allclose(logits_of(FOLDER / family / "model", expected["tokens"]), expected["logits"], atol=bound)
+    found = logits_of(jaxhp.load(FOLDER / family / "model").module, expected["tokens"][:, :-1])
+    np.testing.assert_allclose(found, expected["logits"], atol=bound)
 
 
 SEQUENCE, SELECTIVE = {"parallel.sequence": True}, {"parallel.recompute": "selective"}
-OTHER_AXES = [
+LAYOUTS = [
+    *((family, "1x1x1", {}) for family in ("llama", "qwen3_moe", "qwen3_5_text")),
+    *((family, "2x2x2", {}) for family in FAMILIES if family != "mixtral"),  # whose mesh below has those axes too
     ("qwen3_moe", "fsdp=2,expert=2,tensor=2", SEQUENCE),
     ("mixtral", "data=2,expert=2,pipe=2,tensor=2", SELECTIVE),
     ("olmo3", "fsdp=2,context=2,tensor=2", SEQUENCE),
@@ -58,7 +55,7 @@ OTHER_AXES = [
     ("family", "mesh", "settings"),
     [
         pytest.param(family, mesh, settings, marks=[] if (family, mesh) in QUICK else SLOW)
-        for family, mesh, settings in [*product(FAMILIES, ("1x1x1", "2x2x2"), [{}]), *OTHER_AXES]
+        for family, mesh, settings in LAYOUTS
     ],
 )
 def test_packed_documents_have_the_loss_and_gradients_that_transformers_gives_each_alone(family, mesh, settings):

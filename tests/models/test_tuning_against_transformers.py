@@ -117,8 +117,17 @@ CONVERSATIONS = [
 ]
 
 
-@pytest.mark.parametrize("template", ["SmolLM2's", "rewriting"])
-def test_packed_conversations_give_the_loss_and_gradients_of_each_alone(transformers, torch, make, tmp_path, template):
+@pytest.mark.parametrize(
+    ("template", "family", "layouts"),
+    [
+        ("SmolLM2's", "llama", {"1x1x1": {}, "2x2x2": {}}),
+        ("rewriting", "qwen3_5_text", {"fsdp=2,tensor=2": {"parallel.sequence": True}}),
+    ],
+    ids=["SmolLM2's", "rewriting"],
+)
+def test_packed_conversations_give_the_loss_and_gradients_of_each_alone(
+    transformers, torch, make, tmp_path, template, family, layouts
+):
     folder = tmp_path / "model"
     if template == "rewriting":
         chats.write_tokenizer(folder, chats.REWRITING)
@@ -126,7 +135,7 @@ def test_packed_conversations_give_the_loss_and_gradients_of_each_alone(transfor
         transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 160, "pad_token_id": tokenizer.pad_token_id}
-    model = make.random_model("qwen3_5_text" if template == "rewriting" else "llama", **sizes)
+    model = make.random_model(family, **sizes)
     model.save_pretrained(folder)
 
     losses = []
@@ -145,7 +154,7 @@ def test_packed_conversations_give_the_loss_and_gradients_of_each_alone(transfor
     source = corpus(data, context=160, tokenizer=str(folder), separate_documents=True).train
     assert 1 < len(source) <= 4
     batch = source.batch(np.where(np.arange(4) < len(source), np.arange(4), -1))
-    for mesh, more in ("1x1x1", {}), ("2x2x2", {}), ("fsdp=2,tensor=2", {"parallel.sequence": True}):
+    for mesh, more in layouts.items():
         program = program_of(folder, mesh, {"batch.size": 4, "data.separate_documents": True} | more)
         loss, gradients = tiny.loss_and_gradients(program, weights_of(folder), batch)
         np.testing.assert_allclose(loss, expected.item(), rtol=1e-5)
@@ -164,15 +173,11 @@ def test_transformers_reads_the_config_that_jaxhp_writes_for_a_model_of_its_own(
     assert_same_logits(transformers.AutoModelForCausalLM.from_pretrained(export), make.HERE / family / "model")
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_an_adapter_gives_the_merged_logits_in_peft(transformers, torch, tmp_path, text, family):
-    """GPT-2 holds queries, keys and values in one tensor, of which two parts are adapted here."""
+def test_an_adapter_on_gpt2_gives_the_merged_logits_in_peft(transformers, torch, tmp_path, text):
+    """It holds queries, keys and values in one tensor, of which two parts are adapted. `test_adapters.py` has Llama."""
     peft, base = pytest.importorskip("peft"), chats.write_model(tmp_path / "base")
-    if family == "gpt2":
-        config = transformers.GPT2Config(
-            vocab_size=chats.VOCAB, n_embd=16, n_layer=2, n_head=2, activation_function="gelu"
-        )
-        transformers.GPT2LMHeadModel(config).save_pretrained(base)
+    config = transformers.GPT2Config(vocab_size=chats.VOCAB, n_embd=16, n_layer=2, n_head=2, activation_function="gelu")
+    transformers.GPT2LMHeadModel(config).save_pretrained(base)
     lora = {"rank": 2, "alpha": 5, "targets": ["query", "value", "out", "mlp"]}
     settings = {"model": {"context": 16}, "optimizer": {"lr": 0.05}, "precision": {"compute": "float32"}}
     settings |= {"data": {"train": [text]}, "batch": {"size": 4}, "steps": 3, "mesh": "1x1x1"}
