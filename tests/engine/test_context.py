@@ -20,7 +20,6 @@ GEMMA = {"model__family": "gemma3", "model__kv_heads": 2, "model__sliding_window
         ("context=4", GEMMA | {"model__layers": 2, "data__separate_documents": True, "model__z_loss": 0.1}),
         pytest.param("context=2", {"model__layers": 1, "data__separate_documents": True}, marks=slow),
         pytest.param("expert=2,context=2", CROWDED | {"model__capacity_factor": 0}, marks=slow),
-        pytest.param("fsdp=2,context=2", {"model__layers": 2, "lora__rank": 2}, marks=slow),
         # Three key heads on two devices, and several tiles of attention.
         pytest.param(
             "context=2",

@@ -16,7 +16,7 @@ from jaxhp.tools.plan.counts import count_step
 from tests import own, runs, tiny
 
 LORA = {"lora__tokens": (0, 20, 64), "lora__rank": 2, "lora__alpha": 3.0, "model__layers": 2}
-EXPERTS = {"model__family": "qwen3_moe", "model__experts": 4}
+EXPERTS = {"model__experts": 4}  # `test_quantised.py` adapts gated ones
 SOME = ("blocks.0", "blocks.3.attn", "LayerNorm", "positions")
 SLOW = pytest.mark.slow
 
@@ -43,9 +43,12 @@ def test_adapters_have_the_gradients_that_the_chain_rule_gives_from_the_merged_m
     ("mesh", "settings"),
     [
         ("fsdp=2,pipe=2,tensor=2", {}),
-        pytest.param("data=2,fsdp=2,tensor=2", {"parallel__zero": 1, "parallel__sequence": True}, marks=SLOW),
-        pytest.param("fsdp=2,expert=2,tensor=2", EXPERTS | {"parallel__zero": 2}, marks=SLOW),
-        pytest.param("expert=2,pipe=2", {"model__experts": 4, "parallel__recompute": "full"}, marks=SLOW),
+        pytest.param("data=2,fsdp=2,context=2,tensor=2", {"parallel__zero": 1, "parallel__sequence": True}, marks=SLOW),
+        pytest.param(
+            "fsdp=2,expert=2,pipe=2,tensor=2",
+            EXPERTS | {"parallel__zero": 2, "parallel__recompute": "full"},
+            marks=SLOW,
+        ),
     ],
 )
 def test_adapters_train_the_same_on_every_axis(mesh, settings):

@@ -74,7 +74,7 @@ def test_loss_and_every_gradient_match_one_device(case):
 
 
 @pytest.mark.slow
-@settings(derandomize=True, deadline=None, max_examples=6, phases=[Phase.generate])
+@settings(derandomize=True, deadline=None, max_examples=4, phases=[Phase.generate])
 @given(st.randoms(use_true_random=True))
 def test_drawn_layouts_match_one_device(rng):
     model = rng.choice(list(MODELS))

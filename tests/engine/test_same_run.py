@@ -17,11 +17,14 @@ from tests import tiny
         ("2x2x2", {}),
         ("8x1x1", {"batch__micro": 1}),
         ("1x4x2", {"batch__micro": 8, "parallel__recompute": "full"}),
-        ("1x2x4", {}),
+        ("1x4x4", {"batch__micro": 1}),
         # As on a GPU: ZeRO 2 and 3 with unrolled layers. This vocabulary is large enough to be padded to tiles.
         ("fsdp=2,tensor=2", {"parallel__unroll": 64, "parallel__sequence": True, "model__vocab": 2101}),
-        pytest.param("1x4x4", {"batch__micro": 1}, marks=pytest.mark.slow),
-        pytest.param("1x2x2", {"model__vocab": 50257, "model__layers": 2}, marks=pytest.mark.slow),
+        pytest.param(
+            "2x2x2",
+            {"model__vocab": 50257, "model__layers": 2, "model__attention_dropout": 0.3},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=str,
 )

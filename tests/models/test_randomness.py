@@ -65,8 +65,3 @@ def test_attention_drops_out_at_a_rate_of_its_own(monkeypatch, dropout, attentio
     program = tiny.program(model__dropout=dropout, model__attention_dropout=attention)
     jax.eval_shape(program.gradients, program.abstract_state(), program.abstract_batch())
     assert seen == sites
-
-
-@pytest.mark.slow
-def test_attention_dropout_of_its_own_gives_one_devices_gradients_on_a_mesh():
-    tiny.assert_matches_one_device("2x2x2", model__layers=2, model__dropout=0.1, model__attention_dropout=0.3)

@@ -129,16 +129,19 @@ def test_a_run_fails_at_its_limit_and_names_the_way_back(tmp_path, settings, mes
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"spikes__action": "skip"}, ROLLBACK], ids=["skip", "rollback"])
-def test_two_processes_decide_as_one_does(tmp_path, monkeypatch, settings):
-    settings = settings | {"exact": True, "batch__micro": 2}
+def test_two_processes_decide_as_one_does(tmp_path, monkeypatch):
+    exact = {"exact": True, "batch__micro": 2}
+    actions = {"skip": exact | {"spikes__action": "skip"}, "rollback": exact | ROLLBACK}
 
     def code_for(coordinator, number):
         joining = {"coordinator": coordinator, "processes": 2, "process_id": number}
-        flags = settings | {"mesh": "fsdp=2"} | {f"distributed.{key}": value for key, value in joining.items()}
-        return f"from tests.spiking import *; from pathlib import *; train({tmp_path / 'two'!r}, {CORRUPT}, **{flags})"
+        flags = {"mesh": "fsdp=2"} | {f"distributed.{key}": value for key, value in joining.items()}
+        calls = [f"train({tmp_path / name!r}, {CORRUPT}, **{settings | flags})" for name, settings in actions.items()]
+        return "\n".join(["from tests.spiking import *; from pathlib import *", *calls])
 
     monkeypatch.chdir(Path(__file__).parents[2])
     with running(code_for) as processes:
         ends(processes, 0)
-    assert runs.timeless(runs.metrics(tmp_path / "two")) == spiking.train(tmp_path / "one", CORRUPT, **settings)
+    for name, settings in actions.items():
+        alone = spiking.train(tmp_path / f"{name} alone", CORRUPT, **settings)
+        assert runs.timeless(runs.metrics(tmp_path / name)) == alone, name

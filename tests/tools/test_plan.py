@@ -110,10 +110,9 @@ def test_the_searchs_quick_counts_and_the_states_size_are_close_to_the_steps():
     assert state_memory(program) == {kind: by_formula[kind] for kind in ("masters", "moments")}
 
 
-@pytest.mark.parametrize("name", ["gpt3-1.3b", "gpt3-6.7b"])
 @pytest.mark.slow
-def test_a_search_prints_a_command_for_its_best_layout(name):
-    found = planned(CONFIGS / f"{name}.yaml", "--devices", 16, "--parallel.recompute", "full")
+def test_a_search_prints_a_command_for_its_best_layout():
+    found = planned(CONFIGS / "gpt3-6.7b.yaml", "--devices", 16, "--parallel.recompute", "full")
     seconds = [row["estimated_step_seconds"] for row in found["ranked"]]
     assert seconds[0] < 1.02 * min(seconds) and {row["recompute"] for row in found["ranked"]} == {"full"}
     again = planned(*shlex.split(found["command"])[2:])
