@@ -21,6 +21,22 @@ SETTINGS = (
 STEPS_A_KILL = 8
 EXACT = "--exact --model.width 24 --batch.size 12 --batch.micro 2"
 EXACT_MESHES = ["data=1", "data=2", "fsdp=3", "data=3,fsdp=2"]
+GRPO = "--grpo.completions 4 --grpo.tokens 8 --grpo.beta 0.05 --grpo.shown 3 --batch.generate 2"
+
+
+def repeats_the_prompt(prompts: list[str], completions: list[str]) -> list[float]:
+    """The reward under `--grpo`. Its second term tells apart the first completions, which are noise."""
+    return [
+        len({*prompt} & {*text}) + sum(map(str.isascii, text)) / 8
+        for prompt, text in zip(prompts, completions, strict=True)
+    ]
+
+
+def grpo_flags(folder: Path) -> str:
+    (prompts := folder / "prompts.jsonl").write_text(
+        "".join(json.dumps({"prompt": f"{n}:"}) + "\n" for n in range(500))
+    )
+    return f"{GRPO} --data.train {prompts} --grpo.rewards {__file__}:repeats_the_prompt"
 
 
 def start(run: RunDirectory, flags: str) -> subprocess.Popen:
@@ -56,9 +72,10 @@ def kill_once(process: subprocess.Popen, run: RunDirectory, rng: random.Random, 
 
 
 def outcome(run: RunDirectory) -> tuple:
-    """Every metric but the timings, and the checksums of the weights and moments."""
+    """Every metric but the timings, any completions, and the checksums of the weights and moments."""
     manifest = read_manifest(run.checkpoint(run.steps()[-1]))
-    return [line | {"seconds": 0} for line in run.read_metrics()], replace(manifest, settings={})
+    completions = run.completions.read_bytes() if run.completions.exists() else None
+    return [line | {"seconds": 0} for line in run.read_metrics()], completions, replace(manifest, settings={})
 
 
 def main() -> int:
@@ -67,14 +84,16 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--mesh", default="1x1x1")
     parser.add_argument("--exact", action="store_true", help="resume on 1, 2, 3 or 6 replicas, drawn each time")
+    parser.add_argument("--grpo", action="store_true", help="train on rewards, and compare every completion too")
     arguments = parser.parse_args()
     rng, steps = random.Random(arguments.seed), STEPS_A_KILL * (arguments.kills + 2)
 
     def flags() -> str:
         layout = f"{EXACT} --mesh {rng.choice(EXACT_MESHES)}" if arguments.exact else f"--mesh {arguments.mesh}"
-        return f"{layout} --steps {steps}"
+        return f"{layout} {objective} --steps {steps}"
 
     with tempfile.TemporaryDirectory() as folder:
+        objective = grpo_flags(Path(folder)) if arguments.grpo else ""
         calm, killed = RunDirectory(Path(folder, "calm")), RunDirectory(Path(folder, "killed"))
         finish(start(calm, flags()))
         moments = [

@@ -197,7 +197,7 @@ def test_each_stream_layer_example_and_step_draws_its_own_numbers_and_validation
         masks += [(row.astype(int) & bit) > 0 for leaf in found.values() for row in leaf for bit in (1, 2)]
     assert len({mask.tobytes() for mask in masks}) == 16
     assert np.mean(masks) == pytest.approx(0.5, abs=0.06)
-    assert program.evaluate(state.params, {}, batch, 0, 0)["loss"].value == 1.5 * 2 * 128
+    assert program.evaluate(state.params, {}, {}, batch, 0, 0)["loss"].value == 1.5 * 2 * 128
 
 
 def test_stacked_layers_draw_their_own_numbers():

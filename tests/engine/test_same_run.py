@@ -48,7 +48,7 @@ def test_they_match_with_the_machine_code_that_users_get():
 @pytest.mark.parametrize(("mesh", "settings"), [("2x2x2", {}), ("8x1x1", {"batch__micro": 1})], ids=str)
 def test_evaluation_matches_one_device(mesh, settings):
     results = [
-        program.evaluate(tiny.state_with(program).params, {}, tiny.batch(program), 0, 0)["loss"]
+        program.evaluate(tiny.state_with(program).params, {}, {}, tiny.batch(program), 0, 0)["loss"]
         for program in (tiny.program(mesh, **settings), tiny.program())
     ]
     np.testing.assert_allclose(*results, rtol=1e-5)

@@ -107,7 +107,7 @@ def test_a_capacity_drops_no_token_in_evaluation_or_from_the_modules_logits():
     weights, batch = tiny.random_weights(program), tiny.batch(program)
     with jax.numpy_rank_promotion("allow"):
         expected = float(jax.jit(partial(reference_loss, layers=1, heads=4, mlp=every_expert))(weights, batch))
-    total, targets = program.evaluate(tiny.state_with(program).params, {}, batch, 0, 0)["loss"]
+    total, targets = program.evaluate(tiny.state_with(program).params, {}, {}, batch, 0, 0)["loss"]
     assert total / targets == pytest.approx(expected, rel=1e-6)
 
     def loss(gpt):

@@ -111,7 +111,7 @@ def copies_of_the_cache(platform):
     mesh = make_mesh(recipe.layout.mesh, jax.devices() if platform == "cpu" else _absent_devices(CHIPS["h100"], 1))
     generator, whole = Generator(abstract_program(recipe).task, mesh, platform), jax.NamedSharding(mesh, jax.P())
     params = {key: one.update(sharding=whole) for key, one in generator.held.shapes.items()}
-    rows, zero = Rows(np.zeros((56, 417), np.int32), *np.zeros((5, 56), np.int32)), np.int32(0)
+    rows, zero = Rows.idle(56, 416), np.int32(0)
     lowered = generator.advance.lower(params, {}, zero, generator.cache_types(56, 416), rows, GREEDY.rules(65), zero)
     text = lowered.compile().as_text()
     assert "[56,4,416,8]" in text

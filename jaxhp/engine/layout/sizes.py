@@ -29,9 +29,12 @@ def device_sizes(partition: Partition) -> DeviceSizes:
 
 
 def second_bytes(partition: Partition) -> tuple[int, int]:
-    """Of a reference's or a teacher's own weights: those that a device holds, and those that a step gathers."""
+    """Of a reference's or a teacher's own weights: those that a device holds, and those that it gathers for a whole step.
+
+    What ZeRO 3 gathers is gone before the backward pass, where the peak is.
+    """
     held, zero = _held(partition, _bytes), partition.layout.zero_stage
-    return held.owned, held.whole if zero in (1, 2) else max(held.table, held.layer) if zero else 0
+    return held.owned, held.whole if zero in (1, 2) else 0
 
 
 def sum_bytes(layout: Layout) -> int:
