@@ -14,7 +14,6 @@ from jaxhp.base.terminal import warn
 from jaxhp.data.find.inputs import find_inputs
 from jaxhp.run.load.model_source import ModelSource, find_model, holds_model
 from jaxhp.run.settings import origin, resume
-from jaxhp.run.settings.teacher import find_teacher
 from jaxhp.run.store.manifest import Manifest
 from jaxhp.run.store.run_directory import RunDirectory
 
@@ -29,7 +28,7 @@ class MergedSettings:
     stored: Flat  # the settings of the run in it; empty for a new one
     source: ModelSource | None  # of `init` or `fork`, unless there is a checkpoint to resume
     own: frozenset[str]  # the parts that the user gives in code
-    teacher: ModelSource | None = None
+    teacher: ModelSource | None = None  # once the objective is known to be distillation
 
     def with_defaults(self, chosen: Flat) -> "MergedSettings":
         """With more settings that the user did not give."""
@@ -90,10 +89,7 @@ def merge_settings(given: Flat, own: frozenset[str] = frozenset(), stored: Flat 
             taken["data.validation"] = source.settings["data.validation"]
         inherited = inherited or {key: value for key, value in taken.items() if key not in given}
         given = given | {"fork" if start.fork else "init": source.name}  # a run directory's newest checkpoint changes
-    teacher = find_teacher(name) if (name := (inherited | given).get("distill.teacher")) else None
-    if teacher and "distill.teacher" in given:  # likewise, and a name on Hugging Face stands for other commits
-        given = given | {"distill.teacher": teacher.files or teacher.name}
-    return MergedSettings(build(inherited | given), inherited, directory, stored, source, own, teacher)
+    return MergedSettings(build(inherited | given), inherited, directory, stored, source, own)
 
 
 def _require_same_parts(manifest: Manifest, own: frozenset[str]) -> None:

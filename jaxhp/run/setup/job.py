@@ -31,7 +31,7 @@ from jaxhp.run.settings.objective import form_for, objective_defaults
 from jaxhp.run.settings.origin import LONGEST_CONTEXT
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.settings.sizing import sized
-from jaxhp.run.settings.teacher import require_same_tokens
+from jaxhp.run.settings.teacher import find_teacher, require_same_tokens
 from jaxhp.run.setup.agreement import require_same_start
 from jaxhp.run.setup.hardware import check_hardware, recipe_for
 from jaxhp.run.setup.own import OwnParts
@@ -123,13 +123,15 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
 
 
 def with_objective(merged: MergedSettings, found: Form) -> MergedSettings:
-    """A run that has begun keeps what it had. `found` is what its data holds."""
-    if merged.has_begun or merged.own & {"model", "loss"}:
+    """And its teacher. A run that has begun keeps what it had. `found` is what the data of a new one holds."""
+    if not merged.has_begun and merged.own.isdisjoint({"model", "loss"}):
+        chosen = objective_defaults(merged.config, merged.inherited, found)
+        merged = merged.with_defaults({key: chosen[key] for key in chosen if key == "objective" or merged.is_free(key)})
+    if merged.config.objective != "distill" or not merged.config.distill.teacher:
         return merged
-    chosen = objective_defaults(merged.config, merged.inherited, found)
-    return merged.with_defaults(
-        {key: value for key, value in chosen.items() if key == "objective" or merged.is_free(key)}
-    )
+    teacher = find_teacher(merged.config.distill.teacher)
+    # A run directory's newest checkpoint changes, as does the commit that a name on Hugging Face stands for.
+    return replace(merged.with_defaults({"distill.teacher": teacher.files or teacher.name}), teacher=teacher)
 
 
 def _with_room_for(tokenizer: Tokenizer | None, merged: MergedSettings) -> MergedSettings:
