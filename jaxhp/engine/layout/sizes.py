@@ -29,7 +29,7 @@ def device_sizes(partition: Partition) -> DeviceSizes:
 
 
 def second_bytes(partition: Partition) -> tuple[int, int]:
-    """Of a reference's or a teacher's own weights: those that a device holds, and those that it gathers for a whole step.
+    """Of a reference's or a teacher's own weights: those that a device holds, and those that a whole step gathers.
 
     What ZeRO 3 gathers is gone before the backward pass, where the peak is.
     """
