@@ -3,6 +3,7 @@
 #       --grpo.rewards rewards.py:is_correct
 #   jaxhp plan configs/llama-3.1-8b-grpo.yaml --target H100 --compile
 # `--init` gives the model's shape. It is spelled out here so that `plan` needs no download.
+objective: grpo
 mesh: fsdp=8
 steps: 500
 model:

@@ -34,7 +34,7 @@ def step(state, batch):
     return state._replace(params=params, step=state.step + 1), report._replace(checksum=tally.astype(jnp.uint32))
 
 
-def evaluate(params, frozen, batch, first, step):
+def evaluate(params, frozen, second, batch, first, step):
     """The mean token id."""
     total = (batch.ids[:, 1:].astype(jnp.float32) * batch.loss_weights).sum()
     return {"loss": Mean(total, batch.loss_weights.sum())}
@@ -51,7 +51,7 @@ def _program(recipe, mesh, own=BUILT_IN):
         made = _programs[key] = Program(recipe, mesh)
         state, batch = made.state_shardings, made.shardings(made.partition.batch_spec)
         made.step = jax.jit(step, in_shardings=(state, batch), out_shardings=(state, None))
-        made.evaluate = jax.jit(evaluate, in_shardings=(state.params, state.frozen, batch, None, None))
+        made.evaluate = jax.jit(evaluate, in_shardings=(state.params, state.frozen, {}, batch, None, None))
     _programs[key].recipe = recipe
     return _programs[key]
 

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Curves = dict[str, Envelope]  # by the metric's name
 PANELS = {
     "loss": "loss",
+    "reward": "reward",
     "val_loss/": "validation loss of each set",
     "lr": "learning rate",
     "grad_norm": "gradient norm",
@@ -96,8 +97,9 @@ def _draw_run(panels: Mapping[str, "Axes"], name: str, curves: Curves, colour: s
         for key, panel in panels.items()
         if key in curves
     }
-    if curves["val_loss"].count:
-        panels["loss"].plot(*curves["val_loss"].points(), "o", color=colour, markeredgecolor="black")
+    for key in panels.keys() & {"loss", "reward"}:
+        if curves[f"val_{key}"].count:
+            panels[key].plot(*curves[f"val_{key}"].points(), "o", color=colour, markeredgecolor="black")
     for key, curve in curves.items():
         if key.startswith("val_loss/"):
             steps, losses = curve.points()
@@ -121,7 +123,10 @@ def _plain(text: str) -> str:
 
 
 def _curves(lines: Iterable[Line]) -> Curves:
-    curves = {key: Envelope() for key in ("loss", "lr", "grad_norm", "loss_scale", "val_loss", "skipped")}
+    curves = {
+        key: Envelope()
+        for key in ("loss", "lr", "grad_norm", "loss_scale", "val_loss", "skipped", "reward", "val_reward")
+    }
     for line in lines:
         for key, value in line.items():
             if (key in curves or key.startswith("val_loss/")) and isinstance(value, int | float) and value is not False:

@@ -143,7 +143,7 @@ def section(name):
 
 
 REPLACED = {
-    "model": section("model.") | section("data.") | {"parallel.sequence"},
+    "model": section("model.") | section("data.") | {"parallel.sequence", "objective"},
     "data": section("data.") - {"data.tokenizer"},
     "optimizer": section("optimizer.") - {"optimizer.clip_norm"},
     "attention": {"model.attention_dropout"},

@@ -378,7 +378,7 @@ def wide_chain(width):
 def test_under_zero_3_no_device_holds_whole_weights_at_rest_or_at_initialisation():
     program = own.program(wide_chain(512) | {"optimizer": optax.lamb(1e-3)}, "fsdp=8")
     matrix = 4 * 512 * 512
-    begin = program.begin.lower(np.uint32(0), {}, {}).compile()
+    begin = program.begin.lower(np.uint32(0), {}, {}, {}).compile()
     assert "all-gather" not in begin.as_text() and "[512,512]" not in begin.as_text()
     assert begin.memory_analysis().output_size_in_bytes < 1.1 * 3 * 2 * matrix / 8
     state = program.first_state()

@@ -99,7 +99,7 @@ def test_neither_a_step_nor_the_first_state_holds_the_matrices_unpacked(layers, 
     )
     unpacked = 4 * program.frozen.parameters
     assert compiled.temporary_bytes(program) < 0.3 * unpacked
-    assert program.begin.lower(np.uint32(0), {}, {}).compile().memory_analysis().temp_size_in_bytes < 0.3 * unpacked
+    assert program.begin.lower(np.uint32(0), {}, {}, {}).compile().memory_analysis().temp_size_in_bytes < 0.3 * unpacked
 
 
 @pytest.mark.parametrize("mesh", ["1x1x1", "fsdp=8"])

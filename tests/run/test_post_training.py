@@ -11,8 +11,17 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxhp
+from jaxhp.base.config.flat import build, given, values
 from jaxhp.cli import main
-from tests import chats, runs
+from jaxhp.run.feeds.rollouts import feed_for
+from jaxhp.run.load.starting import load_weights
+from jaxhp.run.loop.evaluate import Snapshot
+from jaxhp.run.settings.objective import objective_defaults
+from jaxhp.run.settings.resume import inherit
+from jaxhp.run.setup.job import set_up
+from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.program import Program
+from tests import chats, runs, tiny
 from tests.base.test_processes import ends, running
 
 COMMON = (
@@ -96,20 +105,63 @@ def test_exact_grpo_is_the_same_run_on_any_replicas_and_after_a_reward_fails(fil
     assert again.lines[0]["completions"] == [line for line in completions(out) if line["step"] == 53]
 
 
-def test_grpo_learns_nothing_from_equal_rewards_or_from_what_is_cut_off(files, tmp_path):
-    def by_step(completions, trainer_state):
+def test_grpo_learns_nothing_from_equal_rewards_or_what_is_cut_off_and_writes_each_step_once(files, tmp_path):
+    def by_step(completions, completion_ids, trainer_state):
+        for (reply,), (token,) in zip(completions, completion_ids, strict=True):
+            assert (reply["content"] == "") == (token == 7 or token >= 256)  # a stop token, or a special one
         return [0.1 if trainer_state.global_step == 0 else n for n in range(len(completions))]
 
     grpo = {"completions": 3, "tokens": 1, "mask_truncated": True, "shown": 99}
     config = jaxhp.Config(
         mesh="1x1x1", init=files / "base", out=tmp_path, steps=6, batch={"size": 96}, grpo=grpo,
         data={"train": files / "prompts.jsonl", "validation_fraction": 0}, precision={"compute": "float32"},
+        checkpoint={"every": 3},
     )  # fmt: skip
+    (tmp_path / "completions.jsonl").write_text("mine")
     jaxhp.train(config, rewards=[by_step])
     lines, written = runs.metrics(tmp_path), completions(tmp_path)
     ended = [sum(one["finish_reason"] == "stop" for one in written if one["step"] == step) for step in range(1, 7)]
     assert runs.column(lines, "target_tokens") == ended and 0 < sum(ended) < 96
     assert (lines[0]["grad_norm"], lines[0]["frac_reward_zero_std"]) == (0, 1) and max(runs.column(lines, "grad_norm"))
+    assert max(runs.column(lines, "lr")) == pytest.approx(2e-6)
+    assert (tmp_path / "completions.jsonl.old").read_text() == "mine"
+
+    shutil.rmtree(tmp_path / "checkpoints/6")
+    with pytest.raises(jaxhp.InputError, match="the rewards are len, but the run in --out had by_step"):
+        jaxhp.train(config, rewards=[len])
+    jaxhp.train(config, rewards=[by_step])
+    assert completions(tmp_path) == written
+
+    # Near 0 the temperature leaves one reply to each prompt.
+    job = set_up(given(config) | {"out": None, "grpo.temperature": 0.001}, OwnParts(rewards=[by_step]))
+    program = Program(job.recipe, job.mesh, job.own)
+    drawn = feed_for(job, program).at(0, Snapshot.of(program.first_state(*load_weights(job.source, program)), 0))
+    ids = drawn.batch.examples["ids"].reshape(32, 3, -1)
+    assert (ids == ids[:, :1]).all() and len({one["completion"] for one in written[:3]}) > 1
+
+
+def test_grpos_defaults_stay_with_grpo():
+    def handed_on(stored, kind, given):
+        inherited = inherit(stored, given, kind)
+        config = build(inherited | given)
+        settings = values(config) | objective_defaults(config, inherited, "windows")
+        return settings["spikes.action"], settings["model.balance_weight"]
+
+    usual = tiny.recipe(model__experts=2).in_force()
+    grpo = usual | {"objective": "grpo", "spikes.action": "off", "model.balance_weight": 0.0}
+    assert handed_on(usual, "fork", {"grpo.tokens": 4}) == handed_on(grpo, "fork", {}) == ("off", 0)
+    assert handed_on(grpo, "fork", {"objective": "dpo"}) == ("warn", 0.01)
+    assert "model.balance_weight" not in inherit(grpo, {}, "init")
+    assert handed_on(grpo | {"spikes.action": "skip", "model.balance_weight": 0.5}, "fork", {}) == ("skip", 0.5)
+
+
+def test_a_plan_counts_the_reference_and_the_cache():
+    model = {"layers": 1, "width": 64, "context": 512, "vocab": 64}
+    found = jaxhp.plan(jaxhp.Config(mesh="fsdp=2", model=model, batch={"micro": 1}, grpo={"beta": 0.1, "tokens": 64}))
+    memory, generation = found["memory_bytes"], found["generation"]
+    assert memory["reference"] == pytest.approx(memory["masters"] / 2, rel=0.05) and generation["prompts"] == 32
+    assert generation["peak_bytes"] > 16 * generation["cache_bytes"] == 16 * 512 * 2 * 64 * 2
+    assert found["peak_bytes"] == max(memory["total"], generation["peak_bytes"])
 
 
 @pytest.mark.slow
@@ -143,6 +195,10 @@ def test_a_student_comes_nearer_its_teacher_on_its_own_samples_and_goes_on_only_
     losses = runs.column(runs.metrics(out), "loss")
     assert np.mean(losses[-5:]) < 0.8 * np.mean(losses[:5]) and len(completions(out)) == 30
     assert jaxhp.replay(out, 2, 2)
+
+    # In bfloat16 without `exact`, the two passes of one model must still round alike.
+    fork = f"train --fork {out} --out {tmp_path}/fork --objective dpo --data.train {files}/pairs.jsonl --steps 1"
+    assert main(fork.split()) == 0 and runs.metrics(tmp_path / "fork")[0]["rewards/margins"] == 0
 
     shutil.rmtree(teacher)
     chats.write_model(teacher, dtype="bfloat16")

@@ -54,6 +54,11 @@ def test_a_function_is_given_what_it_asks_for_in_trls_form_and_cannot_change_the
     ("function", "message"),
     [
         (lambda answer: [1 / (one - 6) for one in answer], r"raised ZeroDivisionError .* at test_rewards.py:\d+, for"),
+        (lambda answer: [one == 6 and sys.exit() for one in answer], "raised SystemExit"),
+        (
+            lambda answer, log_metric: log_metric("reward", 1) if 6 in answer else [0, 0],
+            "raised .* reward, which is taken",
+        ),
         (lambda answer: [1 for one in answer if one != 6], "returned 0 values, not a list of one for each of the 2"),
         (lambda answer: [math.nan if one == 6 else 0 for one in answer], "returned nan, not a finite number"),
         (lambda answer: ["1" if one == 6 else 0 for one in answer], "returned '1', not a finite number"),

@@ -149,8 +149,9 @@ class ModelSettings(Section):
         replaced_by=("model", "loss", "token loss"),
     )
     balance_weight: NonNegative = setting(
-        0.01, "weight of each layer's load-balancing loss", BINDS_RUN, idle=rules.NO_EXPERTS
-    )
+        0.01, "weight of each layer's load-balancing loss; under grpo 0",
+        BINDS_RUN, idle=rules.NO_EXPERTS, anew=rules.after_grpo("model.balance_weight", 0),
+    )  # fmt: skip
 
     rope_share: Annotated[float, Field(gt=0, le=1), BeforeValidator(as_number)] | None = special(
         "rope_share", "the share of a head's channels that turn, in layers with no window [0.25]"

@@ -140,6 +140,16 @@ def on_new_dtype(handover: Handover) -> bool:
     return handover.changes("precision.compute")
 
 
+def after_grpo(key: str, its_default: Value) -> Callable[[Handover], bool]:
+    """A default that only suits GRPO is not handed on to a new run."""
+
+    def applies(handover: Handover) -> bool:
+        stored = handover.stored
+        return handover.kind != "resume" and (stored.get("objective"), stored.get(key)) == ("grpo", its_default)
+
+    return applies
+
+
 def on_new_rate(handover: Handover) -> bool:
     """Only a final rate that was the default, a tenth of the peak, follows a new peak."""
     peak, floor = handover.stored.get("optimizer.lr"), handover.stored.get("optimizer.min_lr")

@@ -226,8 +226,9 @@ class ParallelSettings(Section):
 
 class SpikeSettings(Section):
     action: Literal["warn", "skip", "rollback", "off"] = setting(
-        "warn", "what to do when the loss or the gradient norm leaps", FREE, older="warn"
-    )
+        "warn", "what to do when the loss or the gradient norm leaps; under grpo off",
+        FREE, older="warn", anew=rules.after_grpo("spikes.action", "off"),
+    )  # fmt: skip
     window: Annotated[Count, Field(ge=16, le=4096)] = setting(
         128, "the latest steps that a step is compared with", FREE, older=128, idle=rules.UNWATCHED
     )

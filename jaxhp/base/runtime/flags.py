@@ -63,7 +63,9 @@ def is_deterministic(exact: bool) -> bool:
     return exact or any(flags.get(name, "false").lower() not in ("false", "0") for name in names)
 
 
-def compiler_options(platform: str, exact: bool = False) -> Options:
+def compiler_options(platform: str, exact: bool = False, compares: bool = False) -> Options:
+    """A step that `compares` two models must round alike in both, though only one pass keeps its activations."""
     ours = {"gpu": _GPU_OPTIONS, "cpu": _OLD_CPU_OPTIONS if jax.__version_info__ < (0, 12) else {}}.get(platform, {})
-    needed = {"xla_allow_excess_precision": False} | _EXACT_OPTIONS.get(platform, {}) if exact else {}
+    needed: Options = {"xla_allow_excess_precision": False} if exact or compares else {}
+    needed |= _EXACT_OPTIONS.get(platform, {}) if exact else {}
     return {name: value for name, value in ours.items() if name not in user_flags()} | needed

@@ -92,7 +92,7 @@ class Engine:
             params, self.optimizer.shardings, whole, whole, whole, whole, whole, frozen, whole, whole, average, second
         )
         jit: Callable[..., Any] = partial(
-            jax.jit, compiler_options=compiler_options(settings.platform, self.layout.exact)
+            jax.jit, compiler_options=compiler_options(settings.platform, self.layout.exact, bool(task.second))
         )
         self.step = jit(self._train_step, in_shardings=(state, batch), out_shardings=(state, whole), donate_argnums=0)
         self.gradients = jit(self._gradients, in_shardings=(state, batch), out_shardings=(params, whole))

@@ -27,6 +27,9 @@ from jaxhp.data.sampling.prompts import Prompt
 Reward = Callable[..., Any]
 Reply = tuple[Prompt, str, list[int]]  # with its text and its ids
 
+_FAILURES = Exception, SystemExit, asyncio.CancelledError  # a function may run a completion that calls `exit`
+_LOGGED = "reward", "reward_std", "frac_reward_zero_std", "entropy", "kl", *RESERVED
+
 
 class Judged(NamedTuple):
     rewards: np.ndarray  # [completion, function]: NaN for None
@@ -78,10 +81,10 @@ def judge(functions: Sequence[Reward], replies: Sequence[Reply], group: int, ste
 
 
 def _judged(functions: Sequence[Reward], replies: Sequence[Reply], group: int, step: int, steps: int) -> list[Any]:
-    metrics, columns = defaultdict(list), defaultdict(list)
+    metrics, columns, names = defaultdict(list), defaultdict(list), names_of(functions)
 
     def log_metric(name: str, value: float) -> None:
-        if name in RESERVED or name.startswith("val_"):
+        if name in _LOGGED or name.startswith(("val_", "completions", *(f"rewards/{one}/" for one in names))):
             raise ValueError(f"log_metric is given the name {name}, which is taken")
         metrics[name].append(float(value))
 
@@ -93,7 +96,7 @@ def _judged(functions: Sequence[Reward], replies: Sequence[Reply], group: int, s
         ),
     }
     rewards = []
-    for name, function in zip(names_of(functions), functions, strict=True):
+    for name, function in zip(names, functions, strict=True):
         try:
             rewards.append(_called(function, replies, beside))
         except _Fault as fault:
@@ -102,7 +105,7 @@ def _judged(functions: Sequence[Reward], replies: Sequence[Reply], group: int, s
             which = "the prompt" if fault.prompt else "the batch that begins with the prompt"
             raise RunError(
                 f"the reward function {name} {fault}, for {which} {_shown(prompt)} ({prompt.place}). "
-                "Mend it, and resume."
+                "Mend the function, and run the same command again."
             ) from fault.__cause__
     whole = {name: values for name, values in columns.items() if len(values) == len(replies)}
     return [rewards, {name: float(np.mean(values)) for name, values in metrics.items()}, whole]
@@ -137,7 +140,7 @@ def _called(function: Reward, replies: Sequence[Reply], beside: dict[str, Any]) 
         result = function(**arguments)
         if inspect.iscoroutine(result):
             result = _event_loop().submit(_runner().run, result).result()
-    except Exception as error:
+    except _FAILURES as error:
         *_, frame = traceback.extract_tb(error.__traceback__)
         where = (
             f"; the data has {', '.join(names) or 'no other column'}"
@@ -212,7 +215,7 @@ def _imported(path: str) -> ModuleType:
     sys.path += [] if str(file.parent) in sys.path else [str(file.parent)]
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except _FAILURES as error:
         raise InputError(
             f"{path} cannot be imported ({type(error).__name__}: {first_line(error)}). Mend it."
         ) from error

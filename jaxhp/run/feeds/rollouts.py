@@ -45,7 +45,7 @@ class Completion(NamedTuple):
 def feed_for(job: Job, program: Program) -> Feed:
     if not job.recipe.draws:
         return Feed(job, program)
-    return (RewardedRollouts if job.recipe.config.objective == "grpo" else Rollouts)(job, program)
+    return (RewardedRollouts if job.recipe.draws.are_rewarded else Rollouts)(job, program)
 
 
 def rows_at_a_time(program: Program, memory: float | None) -> int:

@@ -9,6 +9,8 @@ from jaxhp.data.formats.reading import Form
 
 SLOWER = 10  # than fine-tuning: DPO and GRPO ruin a model at its rate
 EXACT_ROWS = 32  # generated at a time on a replica. It may depend on neither the mesh nor the memory
+# Its loss is noise about 0, and a group whose rewards agree must add nothing.
+GRPO_DEFAULTS = {"spikes.action": "off", "model.balance_weight": 0.0}
 
 
 class Draws(NamedTuple):
@@ -17,11 +19,12 @@ class Draws(NamedTuple):
     completions: int
     tokens: int
     temperature: float
+    are_rewarded: bool = False
 
 
 def draws_of(config: Config) -> Draws | None:
     if config.objective == "grpo":
-        return Draws(config.grpo.completions, config.grpo.tokens, config.grpo.temperature)
+        return Draws(config.grpo.completions, config.grpo.tokens, config.grpo.temperature, are_rewarded=True)
     if config.objective == "distill" and config.distill.samples:
         return Draws(1, config.distill.tokens, config.distill.temperature)
     return None
@@ -29,6 +32,11 @@ def draws_of(config: Config) -> Draws | None:
 
 def form_for(config: Config) -> Form:
     return "prompts" if draws_of(config) else "pairs" if config.objective == "dpo" else "windows"
+
+
+def rows_of(config: Config) -> int:
+    """The sequences in an example."""
+    return 2 if form_for(config) == "pairs" else 1
 
 
 def objective_defaults(config: Config, inherited: Flat, found: Form) -> Flat:
@@ -51,8 +59,9 @@ def objective_defaults(config: Config, inherited: Flat, found: Form) -> Flat:
         chosen["distill.samples"] = found == "prompts"
     if objective in ("dpo", "grpo") and config.init and "optimizer.lr" in inherited:
         chosen["optimizer.lr"] = max(float(f"{config.optimizer.lr / SLOWER:g}"), 10 * (config.optimizer.min_lr or 0))
-    if objective == "grpo":  # its loss is noise about 0, and its gradient is 0 wherever the rewards agree
-        chosen |= {"spikes.action": "off", "model.balance_weight": 0.0}
+    if objective == "grpo":
+        its_own = inherited.keys() if inherited.get("objective") == "grpo" else set()  # a parent's choices
+        chosen |= {key: value for key, value in GRPO_DEFAULTS.items() if key not in its_own}
     return {key: value for key, value in chosen.items() if key not in asked}
 
 

@@ -15,7 +15,7 @@ from jaxhp.core.outline import Costs, Outline, Text, vocabulary
 from jaxhp.models.outline import GPTOutline
 from jaxhp.models.resolve import resolve_architecture
 from jaxhp.run.settings.exact import require_few_terms, with_microbatch
-from jaxhp.run.settings.objective import Draws, checked_objective, draws_of
+from jaxhp.run.settings.objective import Draws, checked_objective, draws_of, rows_of
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def resolve(
         )
     model = outline_of(config, tokenizer_vocab, own)
     model.require_fit(mesh, config.parallel)
-    rows = 2 if config.objective == "dpo" else 1
+    rows = rows_of(config)
     tokens = rows * model.text.context if model.text else 1
     batch = with_microbatch(config.batch, mesh, tokens) if config.exact else config.batch
     layout = replace(resolve_layout(mesh, batch, config.parallel, tokens, platform, config.exact), rows=rows)

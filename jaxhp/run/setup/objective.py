@@ -46,8 +46,8 @@ def _example(recipe: Recipe, own: OwnParts) -> Batch:
     row = window(recipe.model.text)
     if recipe.draws:
         fields = {"ids": row.ids, "loss_weights": row.loss_weights}
-        advantage = {"advantage": jax.ShapeDtypeStruct((), np.float32)} if recipe.config.objective == "grpo" else {}
+        advantage = {"advantage": jax.ShapeDtypeStruct((), np.float32)} if recipe.draws.are_rewarded else {}
         return Rows(fields | advantage, jax.ShapeDtypeStruct((), bool))  # type: ignore[arg-type]
-    if recipe.config.objective == "dpo":
-        return jax.tree.map(lambda one: one.update(shape=(2, *one.shape)), row._replace(positions=None))
+    if (rows := recipe.layout.rows) > 1:
+        return jax.tree.map(lambda one: one.update(shape=(rows, *one.shape)), row._replace(positions=None))
     return row

@@ -60,6 +60,8 @@ class Disk(Backend[Path]):
 
     def publish(self) -> None:
         metrics_file.sync(self.root / runs.METRICS)
+        if (completions := self.root / runs.COMPLETIONS).is_file():
+            metrics_file.sync(completions)
 
     def free_bytes(self) -> int | None:
         volume = shutil.disk_usage(self.root / runs.CHECKPOINTS)

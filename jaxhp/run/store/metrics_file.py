@@ -62,5 +62,5 @@ def _lines_and_ends(path: Path) -> Iterator[tuple[Line, int]]:
                 line = json.loads(raw)
                 line["step"] = int(line["step"])
             except (ValueError, KeyError, TypeError):
-                raise InputError(f"{path}: line {number} is not a step's metrics. Remove it.") from None
+                raise InputError(f"{path}: line {number} is not a step's {path.stem}. Remove it.") from None
             yield line, file.tell()

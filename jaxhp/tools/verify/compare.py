@@ -159,12 +159,10 @@ def _batches(recipe: Recipe, own: OwnParts) -> Iterator[Batch]:
         positions = (places % (1 + lengths // 2)).astype(np.int32) if text.separate_documents else None
         weights = (places < lengths).astype(np.float32)
         if recipe.draws:
-            advantage = (
-                {"advantage": rng.standard_normal(size, np.float32)} if recipe.config.objective == "grpo" else {}
-            )
+            advantage = {"advantage": rng.standard_normal(size, np.float32)} if recipe.draws.are_rewarded else {}
             yield Rows({"ids": ids, "loss_weights": weights} | advantage, np.ones(size, bool))
-        elif recipe.config.objective == "dpo":
-            yield Tokens(*(np.stack([array, np.roll(array, 1)], 1) for array in (ids, weights)))
+        elif (rows := recipe.layout.rows) > 1:
+            yield Tokens(*(np.stack([np.roll(array, row) for row in range(rows)], 1) for array in (ids, weights)))
         else:
             yield Tokens(ids, weights, positions)
 
