@@ -6,10 +6,14 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import jaxhp
-from tests import drawn, own, runs
+from examples import post_training
+from jaxhp.run.feeds.rewards import judge, load_rewards
+from tests import chats, drawn, own, runs
+from tests.data.files import corpus
 from tests.own import as_users_have_it  # noqa: F401
 
 FOLDER = Path(__file__).parents[1] / "examples"
@@ -43,6 +47,32 @@ def test_an_example_needs_no_private_name_collective_or_partition_spec(name):
     text = (FOLDER / f"{name}.py").read_text()
     assert set(re.findall(r"jaxhp\.(\w+)", text)) <= set(jaxhp.__all__) and "jaxhp.layers." not in text
     assert not re.search(r"PartitionSpec|shard|psum|\._", text)
+
+
+def test_the_post_training_data_is_read_whole_and_only_a_short_right_reply_is_rewarded(tmp_path):
+    post_training.write_data(tmp_path)
+    tokenizer = str(chats.write_tokenizer(tmp_path / "tokenizer"))
+
+    def read(name, form):
+        path = str(tmp_path / f"{name}.jsonl")
+        return corpus(path, form=form, tokenizer=tokenizer, context=256)
+
+    def prompts(name):
+        source = read(name, "prompts").train
+        return source.batch(np.arange(len(source)))
+
+    assert read("chats", "windows").conversations
+    assert [read(name, "pairs").epoch for name in ("pairs", "pairs-held-out")] == [496, 64]
+    trained, held_out = prompts("prompts"), prompts("prompts-held-out")
+    assert len({str(prompt.given) for prompt in trained + held_out}) == 496 + 64
+
+    prompt = held_out[0]
+    right = prompt.columns["answer"]
+    (wrong,) = post_training.places_in(prompt.given[-1]["content"]) - {right}
+    replies = [(f"The {right}.", 4), (f"The {wrong}.", 4), (f"{right} or {wrong}", 4), (f"The {right}, or", 12)]
+    rewards = load_rewards([], [f"{FOLDER}/post_training.py:correct"], [])
+    judged = judge(rewards, [(prompt, text, [0] * tokens) for text, tokens in replies], group=4, step=0, steps=1)
+    assert judged.rewards.ravel().tolist() == [1, 0, 0, 0]
 
 
 @pytest.mark.slow
