@@ -37,7 +37,7 @@ def ask(animal: str, legs: list[str], way: str) -> Messages:
 
 
 def records(animal: str, start: str, end: str, draw: random.Random) -> dict[str, dict[str, Any]]:
-    """One trip's record for each stage. Fine-tuning sees only the place that is asked for, so it never has to choose."""
+    """One trip's record for each stage. The note for fine-tuning names only the place that is asked for."""
     way, right, wrong = draw.choice([("from", start, end), ("to", end, start)])
     prompt = ask(animal, draw.sample([f"from the {start}", f"to the {end}"], 2), way)
     chosen, rejected = (f"{way.title()} the {place}." for place in (right, wrong))
