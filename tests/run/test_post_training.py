@@ -69,9 +69,13 @@ def completions(out):
 
 @pytest.mark.slow
 @pytest.mark.every_jax
-def test_exact_grpo_is_the_same_run_on_any_replicas_and_after_a_reward_fails(files, tmp_path, refusal, monkeypatch):
+def test_exact_grpo_is_the_same_run_on_any_replicas_and_after_a_reward_fails(
+    files, tmp_path, refusal, monkeypatch, capsys
+):
     named = f"--grpo.rewards {files}/judge.py:letters"
     expected = train(files, calm := tmp_path / "calm", "prompts", f"{GRPO} {named}")
+    before = float(capsys.readouterr().err.partition("step 0: validation reward ")[2].split()[0])
+    assert before < expected[-1]["val_reward"]
     rewards = runs.column(expected, "reward")
     assert (
         np.mean(rewards[-10:]) > 1.5 * np.mean(rewards[:10]) and expected[-1]["val_loss"] == -expected[-1]["val_reward"]
@@ -166,7 +170,7 @@ def test_a_plan_counts_the_reference_and_the_cache():
 
 @pytest.mark.slow
 @pytest.mark.every_jax
-def test_dpo_keeps_the_model_that_it_began_with_as_its_reference(files, tmp_path):
+def test_dpo_keeps_the_model_that_it_began_with_as_its_reference(files, tmp_path, capsys):
     """That is a LoRA run's, whose adapters go on training, and which is gone by the time of the resume."""
     train(files, tuned := tmp_path / "tuned", "chats", f"{COMMON} --lora.rank 4 --steps 4")
     flags = f"{COMMON} --exact --lora.rank 4 --steps 8"
@@ -179,6 +183,8 @@ def test_dpo_keeps_the_model_that_it_began_with_as_its_reference(files, tmp_path
     assert runs.metrics(tmp_path / "fork")[0]["loss"] == expected[4]["loss"]
     assert main(f"train --out {out} --mesh data=3,fsdp=2".split()) == 0
     assert runs.timeless(runs.metrics(out)) == runs.timeless(expected)
+    assert main(f"export {out} --adapter --out {tmp_path}/adapter".split()) == 0
+    assert f"eos_token_id={chats.END}" in capsys.readouterr().err  # which the base does not stop at
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from jaxhp.base.files.hub import JsonObject, is_folder, read_optional
 from jaxhp.base.files.staging import refuse_occupied, staged
 from jaxhp.base.terminal import warn
 from jaxhp.core.spmd.noise import rounded_at_random, seed_of
+from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_tokenizer
 from jaxhp.models.architecture import Architecture
 from jaxhp.models.gpt import types_of
@@ -31,6 +32,7 @@ from jaxhp.models.hf.written_config import config_for, same_rope
 from jaxhp.run.load.adapter import CONFIG, ROWS, TABLES, WEIGHTS
 from jaxhp.run.load.model_source import ModelSource
 from jaxhp.run.load.origin import NOT_EXPORTED, carried_from, is_wrapped
+from jaxhp.run.load.provenance import stop_tokens
 
 Read = Callable[[Collection[str]], Mapping[str, np.ndarray]]  # the float32 parameters of these names
 _rounded = jax.jit(rounded_at_random, static_argnums=1)
@@ -122,6 +124,13 @@ class Export:
             recorded["base_fingerprint"] = str(self._provenance["fingerprint"])
         with self._folder(out, CONFIG, config) as draft:
             save_file(tensors, draft / WEIGHTS, recorded)
+        self._warn_of_new_stop()
+
+    def _warn_of_new_stop(self) -> None:
+        """peft ignores an adapter's generation_config.json, so a base model that has learned to chat would not stop."""
+        end, base = self._tokenizer and ChatTemplate(self._tokenizer).end_of_turn(), self._provenance.get("config")
+        if base and end in set(stop_tokens(self._provenance)) - set(stop_tokens({"config": base})):
+            warn(f"peft keeps the base model's stop token, so give its `generate` this one: eos_token_id={end}.")
 
     @contextmanager
     def _folder(self, out: Path, config_name: str, config: JsonObject) -> Iterator[Path]:

@@ -103,6 +103,7 @@ class Loop:
         with self.feed.read(firsts) as batches, closing(profile):
             train_step = cluster.compiled(self.program.step, self.state, self.program.abstract_batch())
             upcoming = next(batches)
+            self._say_first_reward()
             self.clock = self.saver.saved_at = time.perf_counter()
             while upcoming is not None and not self.stopping and not (cluster.size() == 1 and self._wants_to_stop()):
                 read, upcoming, fed = upcoming, None, None
@@ -115,6 +116,12 @@ class Loop:
                     break
                 self._advance(train_step, fed)
             self._record_until(0)
+
+    def _say_first_reward(self) -> None:
+        """It is what the run's gain is measured against, and no other command gives it."""
+        draws = self.job.recipe.draws
+        if not self.step and draws and draws.are_rewarded and self.job.corpus.validation:
+            say(f"step 0: validation reward {self._evaluate(self.state.params)[0]['reward']:.4f}")
 
     def _samples(self, step: int) -> range:
         since, size = max(jump for jump in self.jumps if jump <= step), self.job.recipe.layout.batch
