@@ -28,7 +28,7 @@ def summary(rewards: np.ndarray, by_function: Mapping[str, np.ndarray]) -> dict[
     found = {
         "reward": given.mean(),
         "reward_std": given.std(ddof=1),
-        "frac_reward_zero_std": (given.ptp(1) == 0).mean(),
+        "frac_reward_zero_std": ((given.ptp(1) == 0).filled(False) & (given.count(1) > 1)).mean(),
     }
     for name, values in by_function.items():
         given = np.ma.masked_invalid(values)
