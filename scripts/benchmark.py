@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import generation
+import post_training
 import whole_runs
 from contenders import Case, Tuning
 
@@ -147,6 +148,8 @@ MEASURES: dict[str, Callable[[], dict[str, Any]]] = {
     "saving": whole_runs.saving,
     "host-memory": whole_runs.host_memory,
     "generation": generation.against_transformers,
+    "dpo": partial(post_training.against_trl, "dpo"),
+    "grpo": partial(post_training.against_trl, "grpo"),
 }
 
 
