@@ -47,9 +47,9 @@ MIXED = {
 }
 
 
-def generated(program, weights, prompts, count, sampling=GREEDY, rows=4):
+def generated(program, weights, prompts, count, sampling=GREEDY, rows=4, alike=1):
     """With the state of training as it is. There are more prompts than `rows`, so those are used again."""
-    generator = Generator(program.task, program.mesh, program.mesh.devices.flat[0].platform)
+    generator = Generator(program.task, program.mesh, program.mesh.devices.flat[0].platform, alike)
     text = program.recipe.model.text
     params = jax.device_put(program.partition.stack(weights), program.state_shardings.params)
     frozen = jax.device_put(program.frozen.stack(weights), program.state_shardings.frozen)
@@ -103,6 +103,16 @@ def test_the_cache_gives_what_whole_passes_give_also_past_the_context(model, mes
             assert token == whole(np.int32([window + [0] * (16 - len(window))]))[0, len(window) - 1].argmax()
             window.append(token)
     assert np.shape(replies) == (10, 14) and len(np.unique(replies)) > 10
+
+
+def test_rows_that_share_the_reading_of_a_prompt_draw_what_each_would_alone():
+    """Some are parted by a replica's end or a refill. One prompt begins another, and is followed there by zeros."""
+    model = partial(Hybrid, width=16, pattern="CA")
+    program = own.program({"model": model}, "data=2,tensor=2", model__context=16, model__vocab=65)
+    prompts = [prompt for prompt in [[7, 3], [7, 3, 0], *PROMPTS[:5]] for _ in range(3)]
+    draw_with = partial(generated, program, telling(program), prompts, 7, Sampling(temperature=8), 5)
+    assert draw_with(alike=3) == (expected := draw_with(alike=1))
+    assert expected[0] != expected[1]
 
 
 def copies_of_the_cache(platform):

@@ -1,5 +1,6 @@
 """One device's part in generation: a loop that reads the prompts, and then one that draws tokens."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -65,6 +66,8 @@ class Decoder(Sharded):
     Blocks are unrolled, each with a cache of its own: a scan would copy weights and caches out of their stacks.
     """
 
+    alike: int = 1  # the rows that are expected to have each prompt. If several, only one of them reads it
+
     def advance(
         self, params: Arrays, frozen: Arrays, step: Array, cache: Cache, rows: Rows, rules: Rules, most: Array
     ) -> tuple[Cache, Rows]:
@@ -81,7 +84,7 @@ class Decoder(Sharded):
             start, places = rows.cached[chosen][:, None], jnp.arange(chunk)[None]
             tokens = rows.tokens.at[chosen[:, None], start + places].get(mode="clip")
             _, theirs = feed(jax.tree.map(itemgetter(chosen), cache), tokens, start, places < left[:, None])
-            cache = jax.tree.map(lambda whole, part: whole.at[chosen].set(part, unique_indices=True), cache, theirs)
+            cache = _with_rows(cache, chosen, theirs)
             return cache, rows._replace(cached=rows.cached.at[chosen].add(jnp.minimum(left, chunk)))
 
         def write(carry: tuple[Cache, Rows, Array]) -> tuple[Cache, Rows, Array]:
@@ -94,7 +97,11 @@ class Decoder(Sharded):
             _, rows, count = carry
             return (count < most) & _in_any_row(rows.length < rows.limit)
 
-        cache, rows = lax.while_loop(lambda carry: _in_any_row(_unread(carry[1]) > 0), read, (cache, order.next(rows)))
+        def read_all(cache: Cache, rows: Rows) -> tuple[Cache, Rows]:
+            return lax.while_loop(lambda carry: _in_any_row(_unread(carry[1]) > 0), read, (cache, rows))
+
+        rows = order.next(rows)
+        cache, rows = _each_prompt_once(read_all, cache, rows, group) if self.alike > 1 else read_all(cache, rows)
         cache, rows, count = lax.while_loop(has_more, write, (cache, rows, jnp.int32(0)))
         order.done(count)
         return cache, order.next(rows)  # they are gathered next, also those fields that no loop changes
@@ -108,7 +115,7 @@ class Decoder(Sharded):
         """The rows and the positions that are read at a time."""
         positions = min(max(capacity // CHUNKS, 1), LONGEST_CHUNK)
         tokens = min(CHUNK_TOKENS_ON_CPU if self.on_cpu else CHUNK_TOKENS, MOST_SCORES // capacity)
-        return min(max(tokens // positions, 1), rows), positions
+        return min(max(tokens // positions, 1), math.ceil(rows / self.alike)), positions
 
     def _weights(self, params: Arrays, frozen: Arrays) -> tuple[Weights, dict[tuple[int, ...], Weights]]:
         """Those outside the blocks, and this stage's at each chunk, repeat and slot."""
@@ -213,6 +220,30 @@ class ExactDecoder(Decoder, ExactSharded):
     def _new_order(self) -> Order:
         layout = self.partition.layout
         return Isolating(self.on_cpu, gathers=layout.zero_stage == 3)
+
+
+def _each_prompt_once(
+    read: Callable[[Cache, Rows], tuple[Cache, Rows]], cache: Cache, rows: Rows, group: int
+) -> tuple[Cache, Rows]:
+    """`read(cache, rows)`, where a new row copies the cache of the first that is like it, `group` rows at a time."""
+    is_new = (rows.cached == 0) & (rows.length < rows.limit)
+    prompts = jnp.where(jnp.arange(rows.tokens.shape[1])[None] < rows.length[:, None], rows.tokens, NO_TOKEN)
+    are_alike = (prompts[:, None] == prompts[None]).all(-1) & is_new[:, None] & is_new[None]
+    copies = jnp.tril(are_alike, -1).any(1)
+    sources = jnp.where(copies, are_alike.argmax(1), jnp.arange(len(copies)))
+
+    def copy(carry: tuple[Cache, Array]) -> tuple[Cache, Array]:
+        cache, waiting = carry
+        _, chosen = lax.top_k(waiting, group)
+        parts = jax.tree.map(itemgetter(sources[chosen]), cache)
+        return _with_rows(cache, chosen, parts), waiting.at[chosen].set(0)
+
+    cache, rows = read(cache, rows._replace(cached=jnp.where(copies, rows.length - 1, rows.cached)))
+    return lax.while_loop(lambda carry: carry[1].any(), copy, (cache, copies.astype(jnp.int32)))[0], rows
+
+
+def _with_rows(cache: Cache, chosen: Array, theirs: Cache) -> Cache:
+    return jax.tree.map(lambda whole, part: whole.at[chosen].set(part, unique_indices=True), cache, theirs)
 
 
 def _unread(rows: Rows) -> Array:

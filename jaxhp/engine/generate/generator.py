@@ -29,18 +29,21 @@ MOST_ROWS = 64  # on each replica, unless they are given
 class Generator:
     """Raises InputError if the model cannot be run a token at a time.
 
+    Args:
+      alike: as in `Decoder`.
+
     Attributes:
       replicas: the groups of devices that have rows of their own.
       advance: `(params, frozen, step, cache, rows, rules, most) -> (cache, rows)`, as in `Decoder`. The parameters are
         a training state's, in any floating dtype. It donates the cache, and compiles once for each shape of `rows`.
     """
 
-    def __init__(self, task: Task, mesh: Mesh | AbstractMesh, platform: str) -> None:
+    def __init__(self, task: Task, mesh: Mesh | AbstractMesh, platform: str, alike: int = 1) -> None:
         if not isinstance(task.cut, ModelCut):
             raise InputError("only a jaxhp.Model that has no loss of its own can generate.")
         task.cut.require_splits_positions("generation")
         layout, names = task.partition.layout, tuple(MORE_ROWS if axis == "context" else axis for axis in mesh.shape)
-        self.decoder = (ExactDecoder if layout.exact else Decoder)(task, platform)
+        self.decoder = (ExactDecoder if layout.exact else Decoder)(task, platform, alike)
         self.replicas = layout.mesh.replicas * layout.mesh.context
         grid: Any = mesh.devices if isinstance(mesh, Mesh) else mesh.axis_sizes
         self._mesh, self._specs = type(mesh)(grid, names, mesh.axis_types), task.partition.specs

@@ -56,7 +56,8 @@ class Program(Engine):
     @cached_property
     def generator(self) -> Generator:
         """On the weights of a state, as they lie."""
-        return Generator(self.task, self.mesh, self.recipe.platform)
+        draws = self.recipe.draws
+        return Generator(self.task, self.mesh, self.recipe.platform, draws.completions if draws else 1)
 
     def module(self, params: Arrays, frozen: Arrays | None = None, step: int = 0) -> nnx.Module:
         """The Flax model in float32, still sharded over the mesh. `params` are in stored form, and `frozen` by name."""
