@@ -83,7 +83,7 @@ def _records(objective: str) -> list[dict[str, Any]]:
     ]
 
 
-def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
+def variety(completion_ids: list[list[int]], **_: Any) -> list[float | None]:
     """The reward: the share of a completion's tokens that are different."""
     return [len(set(ids)) / len(ids) for ids in completion_ids]
 
@@ -178,7 +178,7 @@ def _theirs(work: Work, end_turn: EndTurn) -> None:
     options |= {"adam_beta1": BETAS[0], "adam_beta2": BETAS[1], "adam_epsilon": EPS}
     if work.objective == "dpo":
         options |= {"per_device_train_batch_size": PAIRS, "train_sampling_strategy": "sequential"}
-        trainer = trl.DPOTrainer(model, args=trl.DPOConfig(**options), **given)
+        trainer: transformers.Trainer = trl.DPOTrainer(model, args=trl.DPOConfig(**options), **given)
     else:
         options |= {"per_device_train_batch_size": PROMPTS * COMPLETIONS, "shuffle_dataset": False}
         options |= {"num_generations": COMPLETIONS, "max_completion_length": TOKENS}
