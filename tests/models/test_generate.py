@@ -115,11 +115,11 @@ def test_rows_that_share_the_reading_of_a_prompt_draw_what_each_would_alone():
     assert expected[0] != expected[1]
 
 
-def copies_of_the_cache(platform):
+def copies_of_the_cache(platform, alike=1):
     """In the compiled loop of a bfloat16 model, whose cache has a shape that nothing else has."""
     recipe = tiny.recipe("1x1x1", platform, model__layers=2, model__context=416, precision__compute="bfloat16")
     mesh = make_mesh(recipe.layout.mesh, jax.devices() if platform == "cpu" else _absent_devices(CHIPS["h100"], 1))
-    generator, whole = Generator(abstract_program(recipe).task, mesh, platform), jax.NamedSharding(mesh, jax.P())
+    generator, whole = Generator(abstract_program(recipe).task, mesh, platform, alike), jax.NamedSharding(mesh, jax.P())
     params = {key: one.update(sharding=whole) for key, one in generator.held.shapes.items()}
     rows, zero = Rows.idle(56, 416), np.int32(0)
     lowered = generator.advance.lower(params, {}, zero, generator.cache_types(56, 416), rows, GREEDY.rules(65), zero)
@@ -132,8 +132,9 @@ def copies_of_the_cache(platform):
     return [name for name in writes if not re.search("scatter|update", name)]  # those write in place
 
 
-def test_no_token_copies_the_cache():
-    assert copies_of_the_cache("cpu") == []
+@pytest.mark.parametrize("alike", [1, 8])
+def test_no_token_copies_the_cache(alike):
+    assert copies_of_the_cache("cpu", alike) == []
 
 
 @cache
