@@ -122,10 +122,15 @@ def _serve(pipe: Any, work: Work, side: str) -> None:
 
 def _ours(work: Work, end_turn: EndTurn) -> None:
     """As `jaxhp train` sets it up and feeds it, but with the records in their order."""
+    import jax
+    import numpy as np
+
+    from jaxhp.base.runtime import cluster
     from jaxhp.run.feeds.rollouts import feed_for
     from jaxhp.run.load.starting import load_weights
     from jaxhp.run.loop.evaluate import Snapshot
     from jaxhp.run.setup.job import Job, set_up
+    from jaxhp.run.setup.lengths import cut_by
     from jaxhp.run.setup.own import OwnParts
     from jaxhp.run.setup.program import Program
 
@@ -149,9 +154,12 @@ def _ours(work: Work, end_turn: EndTurn) -> None:
     assert job.source
     program, size = Program(job.recipe, job.mesh, job.own), job.recipe.layout.batch
     state, feed = program.first_state(*load_weights(job.source, program)), feed_for(job, program)
+    blank = jax.tree.map(lambda one: np.zeros(one.shape, one.dtype), program.abstract_batch())
+    for length in program.lengths:  # a run compiles each once, when it is first needed
+        cluster.compiled(program.step, state, cut_by(blank, job.recipe.context - length))
     for step in itertools.count():
         fed = feed.at(step * size, Snapshot.of(state, step))
-        state, report = program.step(state, fed.batch)
+        state, report = cluster.call(program.step, state, program.place_batch(fed.batch))
         end_turn(float(report.measured.loss), size * fed.metrics.get("completions/mean_length", 0))
 
 

@@ -152,7 +152,7 @@ class Objective(Protocol):
 
     Attributes:
       example: the `jax.ShapeDtypeStruct`s of one row of a batch.
-      length: the positions in an example, if a mesh may split them; or else 0.
+      length: the most positions in an example, if a mesh may split them; or else 0.
     """
 
     example: Batch

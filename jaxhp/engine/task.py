@@ -18,7 +18,7 @@ from jaxhp.core.metrics import Max, Mean, Means, Metric, joined
 from jaxhp.core.parameters import Declared, by_block
 from jaxhp.core.per_example.template import Template
 from jaxhp.core.precision.policy import Rule
-from jaxhp.core.protocols import Objective, Stream
+from jaxhp.core.protocols import Given, Objective, Stream
 from jaxhp.core.spmd import collectives as c
 from jaxhp.core.spmd import noise
 from jaxhp.core.spmd.opaque import barrier
@@ -129,7 +129,7 @@ class Stages:
         self._task, self._cut, self._objective, self._shared = task, task.cut, task.objective, shared
         self.runs_user_code, layout = task.cut.runs_user_code, task.partition.layout
         residual, deterministic = Residual(layout.sequence), is_deterministic(layout.exact)
-        self._new_call = partial(Call, self._objective.length, training, residual=residual, deterministic=deterministic)
+        self._new_call = partial(Call, training=training, residual=residual, deterministic=deterministic)
         self._stack = Stack(task.partition, task.kinds, self._block, task.cut.products, self.runs_user_code)
 
     def embed(self, shared: Weights, microbatch: Microbatch) -> Stream:
@@ -159,13 +159,17 @@ class Stages:
         given, (_, seeds, steps) = self._objective.given(microbatch.rows), microbatch
         if (rows := len(given.counts) // len(seeds)) > 1:
             seeds, steps = noise.fold(seeds[:, None], jnp.arange(rows)[None]).ravel(), jnp.repeat(steps, rows)
-        return self._new_call(steps, seeds, given.documents, given.real)
+        return self._call_on(given, steps, seeds)
+
+    def _call_on(self, given: Given, steps: Array, seeds: Array) -> Call:
+        length = 0 if given.real is None else given.real.shape[1]
+        return self._new_call(length, step=steps, seeds=seeds, documents=given.documents, real=given.real)
 
     def _block(
         self, kind: Kind, weights: Weights, x: Stream, layer: Array, seeds: Array, extras: Extras
     ) -> tuple[Stream, Statistics]:
         (rules, block), (given, steps, beside) = kind, extras
-        call = self._new_call(steps, seeds, given.documents, given.real, site=1, layer=layer, reports={})
+        call = replace(self._call_on(given, steps, seeds), site=1, layer=layer, reports={})
         y = self._cut.block(
             block, {name: weight.under(rules[name]) for name, weight in weights.items()}, x, beside, call
         )

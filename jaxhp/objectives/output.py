@@ -17,7 +17,7 @@ def token_output(output: TokenOutput | Array, text: Text, call: Call) -> TokenOu
     if isinstance(output, Array):
         if output.ndim != 3:
             raise InputError(f"read_out returns the shape {output.shape}, but must return [example, position, vocab].")
-        is_part = output.shape[1] != text.context // c.size("context")  # `TokenOutput.whole` has gathered its positions
+        is_part = output.shape[1] != call.length // c.size("context")  # `TokenOutput.whole` has gathered its positions
         output = Whole((call.residual.whole(output) if is_part else output).astype(jnp.float32))
     if output.vocab < text.vocab:
         raise InputError(

@@ -41,7 +41,7 @@ class Scored:
         ids, weights = _by_row(fields["ids"]), _by_row(fields["loss_weights"])
         documents = None
         if self._text.separate_documents:
-            one_each = jnp.zeros_like(ids[:, 1:]) + jnp.arange(self.length)[None]
+            one_each = jnp.zeros_like(ids[:, 1:]) + jnp.arange(weights.shape[1])[None]
             documents = _by_row(fields["positions"]) if "positions" in fields else one_each
         # What the blocks add to the loss is divided by the same count, so the rows share it out.
         rows, counts = len(ids) // len(present), jnp.where(present, self._counts(fields), 0)

@@ -81,6 +81,19 @@ def test_the_layout_changes_no_gradient(mesh, layout, settings):
     tiny.assert_same_gradients(gradients, expected)
 
 
+def test_a_batch_is_cut_to_a_length_that_holds_it_and_keeps_its_gradient():
+    program = program_for(objective="dpo", model__context=128, model__layers=1, batch__size=2)
+    ids, weights, _ = batch_for(program)
+    lengths = []
+    for last in 63, 64, 127:
+        batch = Tokens(ids, np.maximum(weights, np.arange(128) == last))
+        lengths.append(program.place_batch(batch).loss_weights.shape[-1])
+    assert lengths == [64, 96, 128]
+    batch = Tokens(ids, np.maximum(weights, np.arange(128) == 63))
+    cut, whole = (program.gradients(state_of(program), one)[0] for one in (program.place_batch(batch), batch))
+    tiny.assert_same_gradients(tiny.logical(program, cut), tiny.logical(program, whole))
+
+
 def test_a_users_loss_has_the_gradient_that_whole_logits_give_and_never_holds_them(monkeypatch):
     def of_scores(log_probs, reference, weights):
         return (jnp.sin(log_probs - reference) * weights).sum() ** 2

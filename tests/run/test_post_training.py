@@ -28,7 +28,7 @@ COMMON = (
     "--precision.compute bfloat16 --batch.size 12 --batch.micro 2 --optimizer.lr 0.02 --data.validation-fraction 0.1"
 )
 GRPO = (
-    f"{COMMON} --exact --lora.rank 4 --steps 100 --batch.generate 2 "
+    f"{COMMON} --exact --lora.rank 4 --steps 100 --batch.generate 2 --model.context 80 "
     "--grpo.completions 4 --grpo.tokens 6 --grpo.beta 0.01 --grpo.shown 3"
 )
 REWARDS = """
@@ -74,7 +74,7 @@ def test_exact_grpo_is_the_same_run_on_any_replicas_and_after_a_reward_fails(
 ):
     named = f"--grpo.rewards {files}/judge.py:letters"
     expected = train(files, calm := tmp_path / "calm", "prompts", f"{GRPO} {named}")
-    before = float(capsys.readouterr().err.partition("step 0: validation reward ")[2].split()[0])
+    before = float(capsys.readouterr().out.partition("step 0: validation reward ")[2].split()[0])
     assert before < expected[-1]["val_reward"]
     rewards = runs.column(expected, "reward")
     assert (

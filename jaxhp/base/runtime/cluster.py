@@ -108,7 +108,8 @@ def no_timeout() -> Iterator[None]:
 
 def compiled(jitted: jax.stages.Wrapped, *args: Any) -> jax.stages.Compiled:
     """Compiles `jitted` for arguments like these, once, and waits for the others: a collective would not wait long."""
-    known, kinds = _compiled.setdefault(jitted, {}), jax.tree.structure(args)
+    leaves, structure = jax.tree.flatten(args)
+    known, kinds = _compiled.setdefault(jitted, {}), (structure, *(getattr(leaf, "shape", ()) for leaf in leaves))
     if kinds not in known:
         with no_timeout():
             known[kinds] = jitted.lower(*args).compile()

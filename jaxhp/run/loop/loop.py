@@ -14,9 +14,8 @@ import jax
 from jaxhp.base.errors import InputError, RunError, first_line
 from jaxhp.base.runtime import cluster
 from jaxhp.base.terminal import progress, say, warn
-from jaxhp.core.batches import Batch
 from jaxhp.core.weights import Arrays
-from jaxhp.engine.step.step import Report, State
+from jaxhp.engine.step.step import Report
 from jaxhp.run.feeds.feed import Fed
 from jaxhp.run.feeds.rollouts import feed_for
 from jaxhp.run.loop.evaluate import Snapshot, evaluate_parts, means_of, measure
@@ -101,7 +100,7 @@ class Loop:
         firsts = (self._samples(step + 1).start for step in steps)
         profile = Profile(self.saver.directory.profile if self.config.profile else None, self.step, steps.stop)
         with self.feed.read(firsts) as batches, closing(profile):
-            train_step = cluster.compiled(self.program.step, self.state, self.program.abstract_batch())
+            cluster.compiled(self.program.step, self.state, self.program.abstract_batch())  # before the clock starts
             upcoming = next(batches)
             self._say_first_reward()
             self.clock = self.saver.saved_at = time.perf_counter()
@@ -114,7 +113,7 @@ class Loop:
                     fed = self.feed.fed(read, Snapshot.of(self.state, self.step))
                 if not fed:
                     break
-                self._advance(train_step, fed)
+                self._advance(fed)
             self._record_until(0)
 
     def _say_first_reward(self) -> None:
@@ -128,12 +127,12 @@ class Loop:
         first = self.jumps[since] + (step - since) * size
         return range(first, first + size)
 
-    def _advance(self, train_step: Callable[[State, Batch], tuple[State, Report]], fed: Fed) -> None:
+    def _advance(self, fed: Fed) -> None:
         # The vote is queued before the step, so its result is in as soon as the step before has ended.
         votes = self.vote.cast(self._wants_to_stop(), self.saver.is_overdue())
         if self.config.spikes.action == "skip":
             self.state = self.program.with_ceilings(self.state, **self.watch.ceilings(self.step + 1))
-        self.state, report = train_step(self.state, self.program.place_batch(fed.batch))
+        self.state, report = cluster.call(self.program.step, self.state, self.program.place_batch(fed.batch))
         self.step, self.samples = self.step + 1, self._samples(self.step + 1).stop
         self.pending.append((self.step, fed, self.timer.submit(_arrival, report)))
         self.saver.check()

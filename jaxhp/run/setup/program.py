@@ -11,6 +11,7 @@ from jaxhp.base.config.layout import AXES
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.devices import AXIS_TYPES
 from jaxhp.base.terminal import counted
+from jaxhp.core.batches import Batch
 from jaxhp.core.precision.loss_scale import LossScale
 from jaxhp.core.weights import Arrays
 from jaxhp.engine.generate.generator import Generator
@@ -19,6 +20,7 @@ from jaxhp.engine.step.engine import Engine, StepSettings
 from jaxhp.layers import AttentionShape
 from jaxhp.layers.attention.kernels import Kernel, choose_kernel
 from jaxhp.run.settings.recipe import Recipe
+from jaxhp.run.setup.lengths import lengths_for, shortened
 from jaxhp.run.setup.model import BuiltModel, Choose
 from jaxhp.run.setup.own import BUILT_IN, OwnParts
 
@@ -44,7 +46,7 @@ class Program(Engine):
             return choose_kernel(shape, recipe.layout, recipe.compute, recipe.platform, mesh.local_devices[0])
 
         config, self.recipe, self.model = recipe.config, recipe, BuiltModel(recipe, own)
-        self.kernels = self.model.kernels(choose or tried)
+        self.kernels, self.lengths = self.model.kernels(choose or tried), lengths_for(recipe)
         scale = LossScale.create(
             recipe.scale_mode, **config.precision.loss_scale.model_dump(exclude={"mode", "max_skips"})
         )
@@ -52,6 +54,9 @@ class Program(Engine):
             recipe.platform, config.seed, config.optimizer, recipe.schedule, scale, config.eval.average
         )
         super().__init__(self.model.task(self.kernels, audits), settings, mesh, own.optimizer)
+
+    def place_batch(self, batch: Batch) -> Batch:
+        return super().place_batch(shortened(batch, self.lengths))
 
     @cached_property
     def generator(self) -> Generator:

@@ -33,7 +33,7 @@ def signature(job: Job, program: Program) -> str:
     batch = program.place_batch(fed.batch)
     # A scale that multiplies by 1, as steps that overflow would show no gradient.
     state = program.place(state._replace(scale=replace(state.scale, scale=np.float32(state.scale.unit))))
-    train_step, parts = cluster.compiled(program.step, state, program.abstract_batch()), []
+    train_step, parts = cluster.compiled(program.step, state, batch), []
     for _ in range(STEPS):
         state, report = train_step(state, batch)
         report = jax.device_get(report)

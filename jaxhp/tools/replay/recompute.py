@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 
@@ -63,7 +64,7 @@ class Stretch:
             list(program.partition.declared),
         )
         with feed.read(firsts) as batches, progress("step", self.start.step, recorded[-1]["step"]) as show:
-            train_step = cluster.compiled(program.step, state, program.abstract_batch())
+            train_step = partial(cluster.call, program.step)
             for line, read in zip(recorded, batches, strict=True):
                 began, ceiling = time.perf_counter(), -math.inf if line["skipped"] else math.inf
                 fed = feed.fed(read, Snapshot.of(state, line["step"] - 1))
