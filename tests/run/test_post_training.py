@@ -191,7 +191,7 @@ def test_dpo_keeps_the_model_that_it_began_with_as_its_reference(files, tmp_path
 def test_a_student_comes_nearer_its_teacher_on_its_own_samples_and_goes_on_only_with_that_one(files, tmp_path, refusal):
     teacher = shutil.copytree(files / "base", tmp_path / "teacher")
     student = "--model.family llama --model.layers 1 --model.width 16 --model.heads 2 --model.context 32"
-    flags = f"{student} {COMMON} --distill.teacher {teacher} --distill.tokens 6 --data.tokenizer {teacher} --steps 40"
+    flags = f"{student} {COMMON} --distill.teacher {teacher} --distill.tokens 6 --steps 40"
     out, start = tmp_path / "run", f"train --mesh 1x1x1 --data.train {files}/prompts.jsonl"
     assert "the student has 300. Use another" in refusal(f"{start} {flags} --model.vocab 300".split())
     other = chats.write_tokenizer(tmp_path / "other")
@@ -206,6 +206,7 @@ def test_a_student_comes_nearer_its_teacher_on_its_own_samples_and_goes_on_only_
     fork = f"train --fork {out} --out {tmp_path}/fork --objective dpo --data.train {files}/pairs.jsonl --steps 1"
     assert main(fork.split()) == 0 and runs.metrics(tmp_path / "fork")[0]["rewards/margins"] == 0
 
+    assert "objective is 'dpo', but the run in --out has 'distill'" in refusal(["train", "--out", out, "--dpo.beta", 1])
     shutil.rmtree(teacher)
     chats.write_model(teacher, dtype="bfloat16")
     assert "has other weights than the teacher" in refusal(["train", "--out", out])

@@ -4,13 +4,17 @@ import asyncio
 import functools
 import math
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from jaxhp import InputError, RunError
+from jaxhp.base.config.flat import build
 from jaxhp.data.sampling.prompts import Prompt
 from jaxhp.run.feeds.rewards import judge, load_rewards, names_of
+from jaxhp.run.settings.merge import MergedSettings
+from jaxhp.run.setup.post_training import rewards_for
 from tests import chats
 
 PROMPTS = [
@@ -21,7 +25,7 @@ REPLIES = [(prompt, text, [ord(text)]) for prompt in PROMPTS for text in "46"]
 
 
 def judged(*functions):
-    return judge(functions, REPLIES, 2, 7, 10)
+    return judge(functions, REPLIES, 2, 7, 10, "Mend it.")
 
 
 def test_a_function_is_given_what_it_asks_for_in_trls_form_and_cannot_change_the_data():
@@ -78,7 +82,7 @@ def test_a_file_is_imported_once_and_finds_its_neighbours(tmp_path, monkeypatch)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     (tmp_path / "beside_the_rewards.py").write_text("ONE = 1")
     (file := tmp_path / "json.py").write_text("from beside_the_rewards import ONE\ndef a(): return ONE\ndef b(): ...")
-    a, b = load_rewards([], [f"{file}:a", f"{file}:b"], [])
+    a, b = load_rewards([], [f"{file}:a", f"{file}:b"])
     assert a() == 1 and a.__globals__ is b.__globals__ and hasattr(sys.modules["json"], "loads")
     (tmp_path / "broken.py").write_text("def a(:")
     for name, message in {
@@ -88,4 +92,15 @@ def test_a_file_is_imported_once_and_finds_its_neighbours(tmp_path, monkeypatch)
         f"{tmp_path}/broken.py:a": r"cannot be imported \(SyntaxError",
     }.items():
         with pytest.raises(InputError, match=message):
-            load_rewards([], [name], [])
+            load_rewards([], [name])
+
+
+def test_weights_that_are_handed_down_stay_with_their_functions():
+    def fork(*functions):
+        inherited = {"objective": "grpo", "grpo.weights": [1, 0.2]}
+        merged = MergedSettings(build(inherited), inherited, None, {}, None, frozenset())
+        return rewards_for(merged, functions, [], SimpleNamespace(rewards=["min", "max"]))
+
+    assert fork(max, min) == [min, max]
+    with pytest.raises(InputError, match=r"grpo\.weights are for min, max"):
+        fork(max, len)

@@ -37,7 +37,7 @@ class Judged(NamedTuple):
     columns: dict[str, list]  # from `log_extra`
 
 
-def load_rewards(functions: Sequence[Reward], names: Sequence[str], weights: Sequence[float]) -> list[Reward]:
+def load_rewards(functions: Sequence[Reward], names: Sequence[str]) -> list[Reward]:
     """Those that are given in Python, or else those named as `FILE.py:NAME`."""
     if functions and names:
         raise InputError("rewards and grpo.rewards are both given. Keep one.")
@@ -47,10 +47,6 @@ def load_rewards(functions: Sequence[Reward], names: Sequence[str], weights: Seq
         raise InputError(
             "the objective is grpo, so the run needs its reward functions, whose code jaxhp never stores. Name them "
             "with --grpo.rewards FILE.py:NAME, or pass `rewards` in Python."
-        )
-    if weights and len(weights) != len(found):
-        raise InputError(
-            f"grpo.weights has {len(weights)} entries, but needs one for each of the {len(found)} rewards."
         )
     return found
 
@@ -62,15 +58,17 @@ def names_of(functions: Sequence[Reward]) -> list[str]:
     return [f"{name}_{place + 1}" if name in names[:place] else name for place, name in enumerate(names)]
 
 
-def judge(functions: Sequence[Reward], replies: Sequence[Reply], group: int, step: int, steps: int) -> Judged:
+def judge(
+    functions: Sequence[Reward], replies: Sequence[Reply], group: int, step: int, steps: int, advice: str
+) -> Judged:
     """The leading process calls each function once, on all the replies in order, so that no layout changes the call.
 
-    If one fails, all processes raise RunError. `group` replies in a row have the same prompt.
+    If one fails, all processes raise RunError, with that `advice`. `group` replies in a row have the same prompt.
     """
     found, failure = None, None
     with cluster.no_timeout():
         try:
-            found = _judged(functions, replies, group, step, steps) if cluster.leads() else None
+            found = _judged(functions, replies, group, step, steps, advice) if cluster.leads() else None
         except RunError as error:
             failure = error
     found, message = cluster.exchange([found, failure and str(failure)])[0]
@@ -80,7 +78,9 @@ def judge(functions: Sequence[Reward], replies: Sequence[Reply], group: int, ste
     return Judged(np.array(rewards, np.float64).T, metrics, columns)
 
 
-def _judged(functions: Sequence[Reward], replies: Sequence[Reply], group: int, step: int, steps: int) -> list[Any]:
+def _judged(
+    functions: Sequence[Reward], replies: Sequence[Reply], group: int, step: int, steps: int, advice: str
+) -> list[Any]:
     metrics, columns, names = defaultdict(list), defaultdict(list), names_of(functions)
 
     def log_metric(name: str, value: float) -> None:
@@ -103,10 +103,8 @@ def _judged(functions: Sequence[Reward], replies: Sequence[Reply], group: int, s
             fault = fault if fault.prompt else _in_one_group(function, replies, group, beside) or fault
             prompt = fault.prompt or replies[0][0]
             which = "the prompt" if fault.prompt else "the batch that begins with the prompt"
-            raise RunError(
-                f"the reward function {name} {fault}, for {which} {_shown(prompt)} ({prompt.place}). "
-                "Mend the function, and run the same command again."
-            ) from fault.__cause__
+            message = f"the reward function {name} {fault}, for {which} {_shown(prompt)} ({prompt.place})."
+            raise RunError(f"{message} {advice}") from fault.__cause__
     whole = {name: values for name, values in columns.items() if len(values) == len(replies)}
     return [rewards, {name: float(np.mean(values)) for name, values in metrics.items()}, whole]
 

@@ -13,6 +13,7 @@ import numpy as np
 from jaxhp.base.errors import InputError
 from jaxhp.base.runtime import cluster
 from jaxhp.base.runtime.devices import device_memory
+from jaxhp.base.terminal import warn
 from jaxhp.core.batches import Rows
 from jaxhp.core.metrics import Mean
 from jaxhp.data.sampling.prompts import Prompt
@@ -33,6 +34,7 @@ from jaxhp.run.store.metrics_file import Line
 
 TURN = 64  # tokens that the devices draw without the host
 TRIAL_TOKENS = 4
+TRY_AGAIN = "Mend the function, and run the same command again."
 
 
 class Completion(NamedTuple):
@@ -161,8 +163,10 @@ class RewardedRollouts(Rollouts):
 
     def _fed(self, completions: list[Completion], step: int) -> Fed:
         settings, (batch, metrics, lines) = self.job.recipe.config.grpo, super()._fed(completions, step)
-        judged = self._judge(completions, step, settings.completions)
+        judged = self._judge(completions, step, settings.completions, TRY_AGAIN)
         rewards = summed(judged.rewards, settings.weights).reshape(-1, settings.completions)
+        if np.isnan(rewards).all():
+            warn(f"at step {step + 1} every reward is None, so there is nothing to learn from.")
         found = advantages(rewards, settings.scale).ravel()
         if settings.mask_truncated:
             ends = np.array([not one.is_cut_off for one in completions])
@@ -179,15 +183,16 @@ class RewardedRollouts(Rollouts):
 
     def _evaluate(self, completions: list[Completion], weights: Snapshot, first: int) -> Sums:
         """What is minimized is minus the reward, so that stands as the loss."""
-        each = self._judge(completions, weights.step, 1).rewards
+        advice = f"Step {weights.step} stays without validation. Mend the function for those to come."
+        each = self._judge(completions, weights.step, 1, advice if weights.step else TRY_AGAIN).rewards
         rewards, names = summed(each, self.job.recipe.config.grpo.weights), names_of(self.job.own.rewards)
         found = {"loss": -rewards, "reward": rewards}
         found |= {f"rewards/{name}/mean": values for name, values in zip(names, each.T, strict=True) if names[1:]}
         return {name: _mean(values) for name, values in found.items()}
 
-    def _judge(self, completions: Sequence[Completion], step: int, group: int) -> Judged:
+    def _judge(self, completions: Sequence[Completion], step: int, group: int, advice: str) -> Judged:
         replies = [(one.prompt, self._text(one), one.ids) for one in completions]
-        return judge(self.job.own.rewards, replies, group, step, self.job.recipe.config.steps)
+        return judge(self.job.own.rewards, replies, group, step, self.job.recipe.config.steps, advice)
 
     def _with(self, batch: Rows, advantage: np.ndarray) -> Rows:
         return batch._replace(

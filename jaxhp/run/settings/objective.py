@@ -39,16 +39,23 @@ def rows_of(config: Config) -> int:
     return 2 if form_for(config) == "pairs" else 1
 
 
+def named_objective(config: Config, inherited: Flat) -> str | None:
+    """The one that the user has asked for, by name or by giving its settings."""
+    asked = given(config).keys() - inherited.keys()
+    if "objective" in asked:
+        return config.objective
+    named = sorted({key.partition(".")[0] for key in asked} & {"dpo", "distill", "grpo"})
+    if named[1:]:
+        raise InputError(f"settings of both {named[0]} and {named[1]} are given, but a run has one objective.")
+    return next(iter(named), None)
+
+
 def objective_defaults(config: Config, inherited: Flat, found: Form) -> Flat:
     """For a new run, whose data plainly has the form `found`. Some of them may be set already."""
     asked = given(config).keys() - inherited.keys()
-    named = sorted({key.partition(".")[0] for key in asked} & {"dpo", "distill", "grpo"})
-    if "objective" in asked:
-        objective = config.objective
-    elif named:
-        if named[1:]:
-            raise InputError(f"settings of both {named[0]} and {named[1]} are given, but a run has one objective.")
-        objective = named[0]  # type: ignore[assignment]
+    objective: str | None
+    if named := named_objective(config, inherited):
+        objective = named
     elif config.objective in ("distill", "grpo") or (config.objective and "data.train" not in asked):  # a fork's
         objective = config.objective
     else:

@@ -11,7 +11,8 @@ from jaxhp.data.formats.reading import Form
 from jaxhp.data.tokenizers.tokenizer import load_tokenizer
 from jaxhp.run.settings.merge import MergedSettings, merge_settings
 from jaxhp.run.settings.objective import form_for
-from jaxhp.run.setup.job import find_tokenizer, with_objective
+from jaxhp.run.setup.job import find_tokenizer
+from jaxhp.run.setup.post_training import with_objective
 
 
 def merge_without_data(

@@ -18,23 +18,22 @@ from jaxhp.core.batches import Batch
 from jaxhp.data.chat import ChatTemplate
 from jaxhp.data.find.defaults import data_defaults, form_of
 from jaxhp.data.find.sources import choose_tokenizer
-from jaxhp.data.formats.reading import Form
 from jaxhp.data.sampling.corpus import Corpus
 from jaxhp.data.tokenizers.tokenizer import Tokenizer, load_saved
-from jaxhp.run.feeds.rewards import load_rewards
 from jaxhp.run.load.model_source import ModelSource
 from jaxhp.run.load.provenance import Provenance, stop_tokens, stopping_at
 from jaxhp.run.settings.drafts import Drafts
 from jaxhp.run.settings.exact import refuse_other_bits
 from jaxhp.run.settings.merge import MergedSettings, merge_settings
-from jaxhp.run.settings.objective import form_for, objective_defaults
+from jaxhp.run.settings.objective import form_for
 from jaxhp.run.settings.origin import LONGEST_CONTEXT
 from jaxhp.run.settings.recipe import Recipe
 from jaxhp.run.settings.sizing import sized
-from jaxhp.run.settings.teacher import find_teacher, require_same_tokens
+from jaxhp.run.settings.teacher import require_same_tokens
 from jaxhp.run.setup.agreement import require_same_start
 from jaxhp.run.setup.hardware import check_hardware, recipe_for
 from jaxhp.run.setup.own import OwnParts
+from jaxhp.run.setup.post_training import rewards_for, with_objective
 from jaxhp.run.setup.tuning import ready_to_tune
 from jaxhp.run.store.parent import parent_at
 from jaxhp.run.store.run_directory import RunDirectory
@@ -79,18 +78,17 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
     devices = find_devices(config.platform, mesh_shape, config.distributed.local_devices)
     cluster.require_all_joined()
     mesh_shape = mesh_shape.filled(len(devices))
-    tokenizer = find_tokenizer(merged)
-    merged = _with_room_for(tokenizer, merged)
     merged = with_objective(merged, form_of(config.data) if own.data is None and not merged.has_begun else "windows")
-    if own.data is None:
-        merged = _with_data_defaults(merged, tokenizer)
-    if merged.config.objective == "grpo":  # from the user's own word alone: a run directory must never import code
-        own = replace(own, rewards=load_rewards(own.rewards, given.get("grpo.rewards", []), merged.config.grpo.weights))
-    elif own.rewards:
-        raise InputError(f"rewards is given, but the objective is {merged.config.objective}. Leave one out.")
+    tokenizer = find_tokenizer(merged)
     if merged.teacher:
         require_same_tokens(merged.teacher, tokenizer)
+    merged = _with_room_for(tokenizer, merged)
+    if own.data is None:
+        merged = _with_data_defaults(merged, tokenizer)
     resumed = merged.directory.newest_manifest() if merged.directory else None
+    goes_on_from = resumed or (merged.source.manifest if merged.source and config.fork else None)
+    # From the user's own word alone: a run directory must never import code.
+    own = replace(own, rewards=rewards_for(merged, own.rewards, given.get("grpo.rewards", []), goes_on_from))
     own_device, vocab = jax.local_devices(backend=devices[0].platform)[0], tokenizer.vocab if tokenizer else None
     drafts = Drafts(mesh_shape, own_device.platform, tokenizer, own, resumed.data if resumed else None)
     merged, corpus = sized(merged, drafts)
@@ -98,7 +96,6 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
     mesh, idle = make_mesh(mesh_shape, devices), len(devices) - mesh_shape.devices
     if merged.is_tuning:
         merged = ready_to_tune(merged, drafts, corpus, mesh)
-    goes_on_from = resumed or (merged.source.manifest if merged.source and config.fork else None)
     recipe = recipe_for(merged, own, mesh_shape, own_device, vocab, goes_on_from.names if goes_on_from else None)
     if resumed and stored is None:
         refuse_other_bits(resumed.settings, recipe.in_force(), recipe.platform)
@@ -120,18 +117,6 @@ def set_up(given: Flat, own: OwnParts | None = None, stored: Flat | None = None)
         inherited=merged.inherited,
         teacher=merged.teacher,
     )
-
-
-def with_objective(merged: MergedSettings, found: Form) -> MergedSettings:
-    """And its teacher. A run that has begun keeps what it had. `found` is what the data of a new one holds."""
-    if not merged.has_begun and merged.own.isdisjoint({"model", "loss"}):
-        chosen = objective_defaults(merged.config, merged.inherited, found)
-        merged = merged.with_defaults({key: chosen[key] for key in chosen if key == "objective" or merged.is_free(key)})
-    if merged.config.objective != "distill" or not merged.config.distill.teacher:
-        return merged
-    teacher = find_teacher(merged.config.distill.teacher)
-    # A run directory's newest checkpoint changes, as does the commit that a name on Hugging Face stands for.
-    return replace(merged.with_defaults({"distill.teacher": teacher.files or teacher.name}), teacher=teacher)
 
 
 def _with_room_for(tokenizer: Tokenizer | None, merged: MergedSettings) -> MergedSettings:
@@ -194,4 +179,5 @@ def find_tokenizer(merged: MergedSettings) -> Tokenizer | None:
     unchanged = merged.stored and data.tokenizer == merged.stored.get("data.tokenizer")
     if directory and unchanged and directory.steps() and directory.tokenizer.is_dir():
         return load_saved(directory.tokenizer)
-    return choose_tokenizer(data)
+    teachers = merged.teacher.tokenizer(None) if merged.teacher and not data.tokenizer else None
+    return teachers or choose_tokenizer(data)

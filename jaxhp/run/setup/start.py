@@ -14,7 +14,6 @@ from jaxhp.data.sampling.cursors import Cursor
 from jaxhp.data.sampling.examples import FINGERPRINTED
 from jaxhp.engine.layout.reshard import Read, read_stored
 from jaxhp.engine.step.step import State
-from jaxhp.run.feeds.rewards import names_of
 from jaxhp.run.load.starting import first_weights, load_weights
 from jaxhp.run.load.weights import ModelWeights
 from jaxhp.run.settings import resume
@@ -132,10 +131,6 @@ def _resume(path: AnyPath, manifest: Manifest, job: Job, program: Program, check
         raise resume.another_run(f"{job.teacher.name} has other weights than the teacher of the run in --out had")
     if program.model.has_reference != bool(manifest.reference):
         raise resume.another_run(f"the loss of the run in --out has {'a' if manifest.reference else 'no'} reference")
-    if (rewards := names_of(job.own.rewards)) != manifest.rewards:
-        raise resume.another_run(
-            f"the rewards are {', '.join(rewards)}, but the run in --out had {', '.join(manifest.rewards)}"
-        )
     corpus = job.corpus.continued(_cursors(manifest, job.corpus), manifest.samples)
     second = _second(job, program, SavedWeights(path, manifest, {}, "reference").read)
     state = _restore(path, manifest, job, checkpointer, second)

@@ -86,8 +86,10 @@ def _objective(job: Job, program: Program) -> str:
     parts += [f"from {job.teacher.name}"] if job.teacher else []
     if draws:
         parts.append(f"on {counted(draws.completions, 'completion')} of up to {draws.tokens:,} tokens for each prompt")
-    parts += [f"rewarded by {', '.join(names_of(job.own.rewards))}"] if job.own.rewards else []
-    parts += ["with its first weights as the reference"] if program.model.has_reference else []
+    names, weights = names_of(job.own.rewards), job.recipe.config.grpo.weights
+    terms = [f"{weight:g} x {name}" for weight, name in zip(weights, names, strict=True)] if weights else names
+    parts += [f"rewarded by {' + '.join(terms)}"] if terms else []
+    parts += ["against a reference"] if program.model.has_reference else []
     return ", ".join(parts)
 
 
