@@ -19,7 +19,7 @@ from jaxhp.cli.process import keep_freed_memory, owned_by
 MODEL, RANK, LR = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 1e-4
 RECORDS, PAIRS, PROMPTS, COMPLETIONS, TOKENS = 64, 4, 2, 4, 32  # in the data, and then in a step
 
-EndTurn = Callable[[float, float], None]  # takes a step's loss and its generated tokens, and waits for the next turn
+EndTurn = Callable[[float], None]  # takes a step's generated tokens, and waits for the next turn
 
 
 class Work(NamedTuple):
@@ -32,7 +32,6 @@ class Work(NamedTuple):
 class Step(NamedTuple):
     seconds: float
     processor_seconds: float
-    loss: float
     generated: float
 
 
@@ -51,9 +50,6 @@ def against_trl(objective: str, rounds: int = 3) -> dict[str, float]:
     for name, mean in ("jaxhp float32", ours), (f"TRL {work.their_dtype}", theirs):
         figures |= {f"{name}: seconds": mean.seconds, f"{name}: processor seconds": mean.processor_seconds}
         figures |= {f"{name}: tokens generated": mean.generated} if objective == "grpo" else {}
-    if objective == "dpo":  # under GRPO each side draws its own completions
-        pairs = zip(*steps.values(), strict=True)
-        figures["largest difference between the losses"] = max(abs(one.loss - other.loss) for one, other in pairs)
     return figures | {
         "speed over TRL's": theirs.seconds / ours.seconds,
         "the same by processor time": theirs.processor_seconds / ours.processor_seconds,
@@ -111,9 +107,9 @@ def _serve(pipe: Any, work: Work, side: str) -> None:
     """Trains, and sleeps after each step until its next turn."""
     start, used = time.perf_counter(), time.process_time()
 
-    def end_turn(loss: float, generated: float) -> None:
+    def end_turn(generated: float) -> None:
         nonlocal start, used
-        pipe.send(Step(time.perf_counter() - start, time.process_time() - used, loss, generated))
+        pipe.send(Step(time.perf_counter() - start, time.process_time() - used, generated))
         pipe.recv()
         start, used = time.perf_counter(), time.process_time()
 
@@ -160,7 +156,8 @@ def _ours(work: Work, end_turn: EndTurn) -> None:
     for step in itertools.count():
         fed = feed.at(step * size, Snapshot.of(state, step))
         state, report = cluster.call(program.step, state, program.place_batch(fed.batch))
-        end_turn(float(report.measured.loss), size * fed.metrics.get("completions/mean_length", 0))
+        jax.block_until_ready(report)
+        end_turn(size * fed.metrics.get("completions/mean_length", 0))
 
 
 def _theirs(work: Work, end_turn: EndTurn) -> None:
@@ -173,7 +170,7 @@ def _theirs(work: Work, end_turn: EndTurn) -> None:
 
     class Turns(transformers.TrainerCallback):
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:  # type: ignore[override]
-            end_turn(logs["loss"], PROMPTS * COMPLETIONS * logs.get("completions/mean_length", 0))
+            end_turn(PROMPTS * COMPLETIONS * logs.get("completions/mean_length", 0))
 
     datasets.disable_progress_bars()
     transformers.logging.disable_progress_bar()
