@@ -122,12 +122,9 @@ class Rollouts(Feed):
         """This process's rows. Any past the last completion are padding."""
         ids, is_target = np.zeros((2, self._size, self.job.recipe.context + 1), np.int32)
         for row, completion in enumerate(completions):
-            start, stop = len(completion.prompt.ids), len(completion.prompt.ids) + len(completion.ids)
-            ids[row, :start], ids[row, start:stop], is_target[row, start:stop] = (
-                completion.prompt.ids,
-                completion.ids,
-                1,
-            )
+            sequence = [*completion.prompt.ids, *completion.ids]
+            ids[row, : len(sequence)] = sequence
+            is_target[row, len(completion.prompt.ids) : len(sequence)] = 1
         own = self.program.own_rows
         return Rows({"ids": ids[own], "loss_weights": is_target[own, 1:].astype(np.float32)}, own < len(completions))
 
@@ -177,9 +174,8 @@ class RewardedRollouts(Rollouts):
             line |= {"rewards": dict(zip(names, map(number, judged.rewards[row]), strict=True))} if names[1:] else {}
             line |= {name: values[row] for name, values in judged.columns.items() if name not in line}
         logged = summary(rewards, dict(zip(names, judged.rewards.T, strict=True))) | judged.metrics
-        return Fed(
-            self._with(batch, advantage=found), {name: number(value) for name, value in logged.items()} | metrics, lines
-        )
+        metrics = {name: number(value) for name, value in logged.items()} | metrics
+        return Fed(self._with(batch, advantage=found), metrics, lines)
 
     def _evaluate(self, completions: list[Completion], weights: Snapshot, first: int) -> Sums:
         """What is minimized is minus the reward, so that stands as the loss."""
@@ -195,9 +191,8 @@ class RewardedRollouts(Rollouts):
         return judge(self.job.own.rewards, replies, group, step, self.job.recipe.config.steps, advice)
 
     def _with(self, batch: Rows, advantage: np.ndarray) -> Rows:
-        return batch._replace(
-            examples=batch.examples | {"advantage": advantage[self.program.own_rows].astype(np.float32)}
-        )
+        own = advantage[self.program.own_rows].astype(np.float32)
+        return batch._replace(examples=batch.examples | {"advantage": own})
 
 
 def _lengths(completions: Sequence[Completion]) -> dict[str, np.ndarray]:
