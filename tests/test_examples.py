@@ -71,7 +71,7 @@ def test_the_post_training_data_is_read_whole_and_only_a_short_right_reply_is_re
     (wrong,) = post_training.places_in(prompt.given[-1]["content"]) - {right}
     replies = [(f"The {right}.", 4), (f"The {wrong}.", 4), (f"{right} or {wrong}", 4), (f"The {right}, or", 12)]
     rewards = load_rewards([], [f"{FOLDER}/post_training.py:correct"])
-    judged = judge(rewards, [(prompt, text, [0] * tokens) for text, tokens in replies], group=4, step=0, steps=1)
+    judged = judge(rewards, [(prompt, text, [0] * tokens) for text, tokens in replies], 4, 0, 1, advice="")
     assert judged.rewards.ravel().tolist() == [1, 0, 0, 0]
 
 

@@ -122,5 +122,6 @@ def test_a_capacity_drops_no_token_in_evaluation_or_from_the_modules_logits():
 @pytest.mark.slow
 def test_evaluating_64_experts_takes_less_memory_than_training_them():
     program = tiny.program(model__experts=64, model__layers=1, model__context=256, model__dropout=0.0)
-    evaluation = program.evaluate.lower(program.abstract_state().params, {}, program.abstract_batch(), 0, 0).compile()
+    params, batch = program.abstract_state().params, program.abstract_batch()
+    evaluation = program.evaluate.lower(params, {}, {}, batch, 0, 0).compile()
     assert evaluation.memory_analysis().temp_size_in_bytes < compiled.temporary_bytes(program)
