@@ -72,10 +72,9 @@ def kill_once(process: subprocess.Popen, run: RunDirectory, rng: random.Random, 
 
 
 def outcome(run: RunDirectory) -> tuple:
-    """Every metric but the timings, any completions, and the checksums of the weights and moments."""
+    """Every metric but the timings, and the checksums of the weights and moments."""
     manifest = read_manifest(run.checkpoint(run.steps()[-1]))
-    completions = run.completions.read_bytes() if run.completions.exists() else None
-    return [line | {"seconds": 0} for line in run.read_metrics()], completions, replace(manifest, settings={})
+    return [line | {"seconds": 0} for line in run.read_metrics()], replace(manifest, settings={})
 
 
 def main() -> int:
@@ -101,6 +100,7 @@ def main() -> int:
         ]
         finish(start(killed, flags()))
         identical = outcome(killed) == outcome(calm) and logged(killed) == steps
+        identical &= not arguments.grpo or killed.completions.read_bytes() == calm.completions.read_bytes()
         # A torn checkpoint would be set aside and trained again, with the same outcome.
         identical &= not any(Path(folder, "killed", "checkpoints").glob("*.damaged*"))
     print(
